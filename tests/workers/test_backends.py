@@ -24,8 +24,7 @@ async def test_a_counter_loses_nothing_and_lives_from_its_first_count(backend):
             await asyncio.sleep(0.01)
 
 
-async def test_one_creates_and_one_takes(backend):
+async def test_only_one_creates(backend):
     made = await asyncio.gather(*(backend.create("code", {"by": b"%d" % n}, 60) for n in range(20)))
     assert sum(made) == 1
-    taken = await asyncio.gather(*(backend.take("code") for _ in range(20)))
-    assert [fields for fields in taken if fields] == [{"by": b"%d" % made.index(True)}]
+    assert await backend.read("code") == {"by": b"%d" % made.index(True)}

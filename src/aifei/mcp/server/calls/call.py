@@ -24,7 +24,7 @@ class Call:
         self.exchange = exchange  # The request of the latest round.
         self.params = exchange.params  # As they came, before any middleware.
         self.questions: dict[str, tuple[dict[str, Any], asyncio.Future[Any]]] = {}
-        self.asked: dict[str, int] = {}
+        self.asked: dict[str, int] = {}  # How often each key has been used for a question.
         self.replay = False
         self.answers: dict[str, Any] = {}  # In a replay, the answers of earlier rounds.
         self.shown: dict[str, str] = {}  # In a replay, a digest of what the person was shown under each key.
@@ -35,8 +35,8 @@ class Call:
         self.progress: dict[str, Any] | None = None
         self.cannot_wait: str | None = None  # The reason, if no question can be asked.
         self.check_round: Callable[[Exchange], None] | None = None  # Raises if a later request may not go on.
-        self.to_task: Callable[[Call], Awaitable[Result]] | None = None
-        self.as_task: Result | None = None
+        self.to_task: Callable[[Call], Awaitable[Result]] | None = None  # Set if the call may become a task.
+        self.as_task: Result | None = None  # Once it is a task, the result that tells the client so.
         self.task = asyncio.get_running_loop().create_task(work)
         self.task.add_done_callback(self._done)
 

@@ -4,6 +4,7 @@ In the handshake era a question travels on the open request, so every call is in
 that meets open questions answers `input_required`. Its call is then parked, or, if it may be replayed, cancelled.
 """
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
@@ -93,14 +94,17 @@ class Entrance:
         if exchange.mode is Mode.RESUMED:
             return await self._next_result(self._parking.resume(exchange))
 
+        may_lose_lease = self._cluster.shared and self.tasks is not None and self.tasks.allowed(exchange)
+
         async def work() -> Result:
+            if exchange.call is None:  # An eager task factory has started this before the `Call` is complete.
+                await asyncio.sleep(0)
             try:
-                return await rest(exchange)
+                return await (gated(rest, exchange) if may_lose_lease else rest(exchange))
             except (Exception, SystemExit) as error:
                 raise as_rpc_error(error, exchange) from None
 
-        may_lose_lease = self._cluster.shared and self.tasks is not None and self.tasks.allowed(exchange)
-        call = exchange.call = Call(exchange, gated(work, exchange) if may_lose_lease else work())
+        call = exchange.call = Call(exchange, work())
         if not self._sessions.remembers(exchange):
             call.cannot_wait = _KEEPS_NOTHING + "redis=, or replay=True on this handler."
         return await self._next_result(call)

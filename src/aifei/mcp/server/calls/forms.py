@@ -49,8 +49,9 @@ def _field(name: str, schema: dict[str, Any]) -> dict[str, Any]:
     if "enum" in field:
         field["enum"] = [choice for choice in field["enum"] if choice is not None]
         field["type"] = "string" if all(isinstance(choice, str) for choice in field["enum"]) else None
-    if "enum" in field.get("items", ()):
-        field["items"] = {"type": "string", "enum": field["items"]["enum"]}
+    choices = (field.get("items") or {}).get("enum")
+    if choices and all(isinstance(choice, str) for choice in choices):
+        field["items"] = {"type": "string", "enum": choices}
     elif field.get("type") not in ("string", "number", "integer", "boolean"):
         raise TypeError(f"The form field `{name}` must be text, a number, a boolean, a choice or a list of choices.")
     return field

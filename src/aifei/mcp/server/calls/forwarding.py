@@ -12,17 +12,26 @@ from ..core.exchange import Emit, Exchange
 from ..core.identity import Request, User
 from ..state.cluster import Cluster
 
+# These parts of an ASGI scope describe the request. The others hold objects of the worker that received it.
+_DESCRIBING = ("type", "http_version", "method", "scheme", "path", "raw_path", "root_path", "query_string", "headers")
+_ADDRESSES = ("client", "server")
+
 
 def pack(data: bytes, request: Request | None, user: User | None) -> Any:
     """Return a message and its sender in the form in which they travel between workers."""
-    scope = request and {key: request.scope[key] for key in ("method", "path", "headers")}
+    scope = request and {key: value for key, value in request.scope.items() if key in _DESCRIBING + _ADDRESSES}
     return data, scope, user and to_json((user.id, list(user.scopes), dict(user.claims)))
 
 
 def unpack(payload: Any) -> tuple[bytes, Request | None, User | None]:
     """Undo `pack`."""
-    data, scope, user = payload
-    return data, scope and Request(scope), user and User(*msgspec.json.decode(user))
+    data, scope, packed_user = payload
+    user = packed_user and User(*msgspec.json.decode(packed_user))
+    if scope is None:
+        return data, None, user
+    request = Request(scope | {key: tuple(scope[key]) for key in _ADDRESSES if scope.get(key)})
+    request.user = user
+    return data, request, user
 
 
 async def forward(cluster: Cluster, exchange: Exchange, worker: str, gone: RpcError) -> dict[str, Any]:

@@ -8,10 +8,11 @@ import asyncio
 import contextvars
 import functools
 import types
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Coroutine, Generator
 from typing import Any, TypeVar
 
-from ..core.exchange import Exchange
+from ..core.exchange import Exchange, Result
+from ..core.methods import Handler
 from .call import Call
 
 T = TypeVar("T")
@@ -19,14 +20,18 @@ T = TypeVar("T")
 _call: contextvars.ContextVar[Call | None] = contextvars.ContextVar("aifei_gated_call", default=None)
 
 
-async def gated(work: Callable[[], Coroutine[Any, Any, T]], exchange: Exchange) -> T:
-    """Run the work of an exchange's call, and wait before each step for whatever the call's `hold` gives."""
+async def gated(handler: Handler, exchange: Exchange) -> Result:
+    """Run a handler for an exchange's call, and wait before each step for whatever the call's `hold` gives."""
+
+    async def work() -> Result:
+        return await handler(exchange)
+
     _call.set(exchange.call)
     return await _step_by_step(work(), exchange.call)
 
 
 def gate_new_tasks() -> None:
-    """Extend that to the asyncio tasks that such work starts on this loop, as `gather` and `wait_for` do."""
+    """Also hold back the asyncio tasks that a gated handler starts on this loop, as `gather` and `wait_for` do."""
     loop = asyncio.get_running_loop()
     factory = loop.get_task_factory()
     if getattr(factory, "func", None) is not _make_task:

@@ -37,9 +37,6 @@ class Backend(Protocol):
     async def create(self, key: str, fields: Mapping[str, bytes], ttl: float) -> bool:
         """Write a record of one field or more, unless it exists. Of several who try at once, one gets True."""
 
-    async def take(self, key: str) -> dict[str, bytes]:
-        """Remove a record and return its fields. Of several who try at once, all but one get {}."""
-
     async def write_unless(self, other: str, key: str, fields: Mapping[str, bytes], ttl: float) -> bool:
         """Do as `write` does, in one step with a check that the record `other` is absent. Return whether it was."""
 
@@ -120,11 +117,6 @@ class MemoryBackend:
         if absent := key not in self._records:
             await self.write(key, fields, ttl)
         return absent
-
-    async def take(self, key: str) -> dict[str, bytes]:
-        """Remove a record and return its fields. Of several who try at once, all but one get {}."""
-        self._expire()
-        return self._records.pop(key, (0.0, {}))[1]
 
     async def write_unless(self, other: str, key: str, fields: Mapping[str, bytes], ttl: float) -> bool:
         """Do as `write` does, in one step with a check that the record `other` is absent. Return whether it was."""

@@ -41,14 +41,18 @@ def _surviving() -> Iterator[None]:
 
 
 class Cluster(Service):
-    """This worker's place among the workers of a server. `topics` has a handler for each kind of message."""
+    """This worker's place among the workers of a server.
+
+    `topics` has a handler for each kind of message. `shared` says whether there is a Redis, and `joined` whether this
+    worker hears the others now. A worker shows that it is alive by renewing its lease, which is a record that expires.
+    """
 
     def __init__(self, limits: Limits) -> None:
         self.use(None, "")
         self.topics: dict[str, Callable[[Any, Emit], Awaitable[Any]]] = {}
         self.on_lost: list[Callable[[], None]] = []  # Called when messages may have been missed.
-        self.on_joining: list[Callable[[], Awaitable[None]]] = []  # The store may have come back empty.
-        self.on_joined: list[Callable[[], object]] = []
+        self.on_joining: list[Callable[[], Awaitable[None]]] = []  # Called to refill a store that may be empty.
+        self.on_joined: list[Callable[[], object]] = []  # Called once messages arrive, or arrive again.
         self.term = 0  # Counts the leases. It rises whenever the others may have counted this worker as dead.
         self._lease_ends = 0.0
         self._joined_at = 0.0
@@ -57,7 +61,7 @@ class Cluster(Service):
         self._member: asyncio.Task[None] | None = None
         self._attempt: asyncio.Future[RpcError | None] | None = None
         self._wanted = asyncio.Event()
-        self._tickets = itertools.count(1)
+        self._tickets = itertools.count(1)  # A message that wants a reply has a ticket, and any other has 0.
         self._waiting: dict[int, asyncio.Queue[tuple[str, Any]]] = {}
         self._serving: dict[tuple[str, int], asyncio.Task[None]] = {}
 

@@ -133,13 +133,6 @@ class RedisBackend:
         with self._reachable():
             return await self._redis.eval(script, len(keys), *keys, math.ceil(ttl * 1000), *arguments)
 
-    async def take(self, key: str) -> dict[str, bytes]:
-        """Remove a record and return its fields. Of several who try at once, all but one get {}."""
-        key = self._prefix + key
-        with self._reachable():
-            fields, _ = await self._redis.pipeline().hgetall(key).delete(key).execute()
-        return {name.decode(): value for name, value in fields.items()}
-
     async def write_unless(self, other: str, key: str, fields: Mapping[str, bytes], ttl: float) -> bool:
         """Do as `write` does, in one step with a check that the record `other` is absent. Return whether it was."""
         return bool(await self._evaluate(_WRITE_UNLESS, [key, other], ttl, *itertools.chain(*fields.items())))

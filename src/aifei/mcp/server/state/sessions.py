@@ -21,9 +21,9 @@ from ..limits import Limits
 from .cluster import Cluster, token
 
 _log = logging.getLogger("aifei.mcp")
-_SUBSCRIBED = "uri:"
-_ANSWER_LIFE = 10
-_ONE_SESSION = 2048  # A session with a larger handshake counts as several.
+_SUBSCRIBED = "uri:"  # The record has a field with this prefix for each subscription.
+_ANSWER_LIFE = 10  # The seconds for which a client's answer waits for the worker that asked.
+_ONE_SESSION = 2048  # A session whose handshake has more bytes counts as several.
 
 
 def weight_of(uris: Iterable[str]) -> int:
@@ -133,6 +133,7 @@ class Sessions(Service):
         if session is None or not session.trusted or time.monotonic() - session.renewed > self._renew_after:
             if id not in self._loading:
                 self._loading[id] = spawn(self._load(id))
+                self._loading[id].add_done_callback(lambda _: self._loading.pop(id))
             if error := await asyncio.shield(self._loading[id]):
                 raise RpcError(error.code, error.message, error.data)
             session = self.known.get(id)
@@ -148,8 +149,6 @@ class Sessions(Service):
             fields = await self._cluster.backend.read(f"session:{id}")
         except RpcError as error:
             return error
-        finally:
-            del self._loading[id]
         if "opening" in fields:
             session = self.known.get(id) or Session(id)
             session.subscriptions.clear()
@@ -177,11 +176,14 @@ class Sessions(Service):
             await self.change(session, {_SUBSCRIBED + uri: None})
 
     async def change(self, session: Session, fields: dict[str, bytes | None]) -> None:
-        """Change fields of a session on every worker."""
-        if session.stored:
+        """Change fields of a session on every worker. This goes on if the caller is cancelled, so that all agree."""
+
+        async def change_everywhere() -> None:
             await self._cluster.backend.write(f"session:{session.id}", fields, self._ttl)
             await self._cluster.tell("session", (session.id, "change", fields), confirm=True)
-        await self._apply(session, fields)
+            await self._apply(session, fields)
+
+        await (asyncio.shield(change_everywhere()) if session.stored else self._apply(session, fields))
 
     async def _apply(self, session: Session, fields: dict[str, bytes | None]) -> None:
         _apply_fields(session, fields)
@@ -208,10 +210,14 @@ class Sessions(Service):
             session.listener.stop()
 
     async def delete(self, id: str) -> None:
-        """End a session on every worker."""
-        await self._cluster.backend.delete(f"session:{id}")
-        self._drop(id)
-        await self._cluster.tell("session", (id, "delete", None), confirm=True)
+        """End a session on every worker. This goes on if the caller is cancelled, so that all agree."""
+
+        async def delete_everywhere() -> None:
+            await self._cluster.backend.delete(f"session:{id}")
+            self._drop(id)
+            await self._cluster.tell("session", (id, "delete", None), confirm=True)
+
+        await asyncio.shield(delete_everywhere())
 
     async def _hear(self, payload: Any, emit: Emit) -> bool | None:
         id, what, detail = payload
