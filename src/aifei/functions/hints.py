@@ -34,6 +34,23 @@ def is_pydantic(thing: Any) -> bool:
     return hasattr(kind, "__pydantic_core_schema__") or str(getattr(thing, "__module__", "")).startswith("pydantic")
 
 
+def writes_aliases(hint: Any) -> bool:
+    """Tell whether the pydantic models in a hint are written under their fields' aliases.
+
+    They are, unless an outermost one sets `serialize_by_alias=False`.
+    """
+    config = getattr(hint, "model_config", None) or getattr(hint, "__pydantic_config__", None) or {}
+    return config.get("serialize_by_alias") is not False and all(map(writes_aliases, get_args(hint)))
+
+
+def aliases_of(field: Any) -> list[str]:
+    """Return the names under which a pydantic `Field` is read. One that is a path into a nested value is left out."""
+    choices = getattr(field.validation_alias, "choices", [field.validation_alias])
+    paths = (getattr(choice, "path", [choice]) for choice in choices)
+    names = [path[0] for path in paths if len(path) == 1 and isinstance(path[0], str)]
+    return names or ([field.alias] if field.alias else [])
+
+
 def parts_of(hint: Any) -> Iterator[Any]:
     """Yield a hint, and what its unions, `Annotated` and aliases hold."""
     yield hint
