@@ -2,7 +2,7 @@
 
 from yarl import URL
 
-from .client import Guard, HttpClient
+from .client import Guard, HttpClient, Post
 from .cookies import Cookies
 from .errors import BodyTooLarge, HttpError, HttpTimeout
 from .listener import answering_queries
@@ -17,6 +17,7 @@ __all__ = [
     "HttpClient",
     "HttpError",
     "HttpTimeout",
+    "Post",
     "Reply",
     "Response",
     "answering_queries",

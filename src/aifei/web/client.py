@@ -1,13 +1,12 @@
-"""Pools of connections, and sending one request."""
+"""Pools of connections, and finding the pool and the address for a request."""
 
 import asyncio
 import contextvars
-import errno
 import functools
-import io
 import os
 import socket
 import ssl
+import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from typing import Self
 
@@ -15,20 +14,22 @@ import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
 from yarl import URL
 
-from ..concurrency import backoff, is_usable, run_on
+from ..concurrency import is_usable, run_on
 from ..version import __version__
 from .cookies import Cookies
-from .errors import FAILURES, HttpError, HttpTimeout, cause_of
-from .proxies import shown
+from .errors import HttpError, HttpTimeout
 from .response import Reply, Response
+from .sending import only_once, send_request
 from .targets import Origin, find_origin, split
 
 Guard = Callable[[str, int], Awaitable[Sequence[str]]]
 """Gets a host and a port, and returns the IP addresses that may be used for them. It refuses with an OSError."""
 
-_UNSENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
+Post = Callable[[bytes], Awaitable[Response]]
+"""Sends a body in a POST whose URL and headers are settled. It returns and raises as `HttpClient.send` does."""
+
 _LONGEST_HEADER = 256 * 1024
-_WAIT_FOR_DESCRIPTOR = 30
+_USER_AGENT = {"user-agent": f"aifei/{__version__}"}
 _approved: contextvars.ContextVar[Sequence[str]] = contextvars.ContextVar("approved", default=())
 
 # A pool's loop, and whether it has TLS, a guard's resolver, and a new connection for each request.
@@ -87,40 +88,36 @@ class HttpClient:
         Only connecting has a time limit, of 30 s. The URL's path and query are sent as they are written.
         """
         _, target, origin = latest if (latest := self._latest) and latest[0] == url else self._target(url)
-        if origin.login and not any(name.lower() == "authorization" for name in headers or ()):
-            headers = {**(headers or {}), "authorization": origin.login}
-        if cookies and (kept := cookies.header(target)):
-            headers = _with_cookies(headers or {}, kept)
+        headers = _with_login(headers or {}, origin)
         guarded = await self._ask_guard(self._guard, origin) if self._guard else False
-        loop = asyncio.get_running_loop()
-        kind = loop, url[4] in "sS" or origin.proxy is not None, guarded, new_connection
-        session = (self._pools.get(kind) or await self._open_pool(kind))[0]
-        deadline, waits = 0.0, 0
-        while True:
-            try:
-                raw = await session.request(
-                    method,
-                    target,
-                    headers=headers,
-                    data=io.BytesIO(body) if body and len(body) > 1024 * 1024 else body,
-                    skip_auto_headers=("Content-Type",) if body is None else None,
-                    allow_redirects=False,
-                    proxy=origin.proxy,
-                    middlewares=(_only_once,) if method in ("PUT", "DELETE") else None,
-                )
-            except _UNSENT as error:
-                deadline = deadline or loop.time() + _WAIT_FOR_DESCRIPTOR
-                if getattr(error, "errno", None) not in (errno.EMFILE, errno.ENFILE) or loop.time() > deadline:
-                    raise HttpError(f"Cannot connect to {origin.name}: {cause_of(error)}") from None
-                await asyncio.sleep(backoff(waits := waits + 1, 0.01, 0.25))
-            except (ValueError, RuntimeError) as error:  # A header cannot be written, or the pool has been closed.
-                raise HttpError(f"Cannot send a request to {origin.name}: {_unsendable(error)}") from None
-            except FAILURES as error:
-                raise HttpError(f"The connection to {origin.name} broke: {cause_of(error)}", sent=True) from None
-            else:
-                if cookies and "set-cookie" in raw.headers:
-                    cookies.keep(target, raw.headers.getall("set-cookie"))
-                return Response(raw, origin.name, origin.proxy and shown(origin.proxy))
+        kind = asyncio.get_running_loop(), origin.needs_tls, guarded, new_connection
+        start = functools.partial(
+            (self._pools.get(kind) or await self._open_pool(kind))[0].request,
+            method,
+            target,
+            headers=headers,
+            skip_auto_headers=("Content-Type",) if body is None else None,
+            allow_redirects=False,
+            proxy=origin.proxy,
+            middlewares=(only_once,) if method in ("PUT", "DELETE") else None,
+        )
+        return await send_request(start, target, origin, headers, cookies, body)
+
+    def prepare_post(self, url: str, headers: Mapping[str, str], *, cookies: Cookies | None = None) -> Post:
+        """Prepare a POST that is sent many times, on the running loop and until `close`. Raises `HttpError`.
+
+        It is faster than `send` if the client has no guard, and has already made a request to that server.
+        """
+        _, target, origin = self._target(url)
+        pool = self._pools.get((asyncio.get_running_loop(), origin.needs_tls, False, False))
+        if pool is None or self._guard:
+            return functools.partial(self.send, "POST", url, headers, cookies=cookies)
+        # aiohttp copies a session's headers in one step, and a request's one by one. So these get their own session.
+        headers = _with_login(headers, origin)
+        session = _new_session(pool[0].connector, headers, origin.proxy, owns_connector=False)
+        start = functools.partial(session.request, "POST", target, allow_redirects=False)
+        weakref.finalize(start, session.detach).atexit = False
+        return functools.partial(send_request, start, target, origin, headers, cookies)
 
     def _target(self, url: str) -> tuple[str, URL, Origin]:
         try:
@@ -160,15 +157,7 @@ class HttpClient:
                 resolver=_ApprovedAddresses() if guarded else None,
                 use_dns_cache=not guarded,
             )
-        session = aiohttp.ClientSession(
-            connector=connector,
-            headers={"user-agent": f"aifei/{__version__}"},
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
-            max_line_size=_LONGEST_HEADER,
-            max_field_size=_LONGEST_HEADER,
-            max_headers=256,
-        )
+        session = _new_session(connector, {}, None, owns_connector=True)
         self._pools[kind] = pool = session, _closing(session)
         await anext(pool[1])
         return pool
@@ -187,6 +176,22 @@ class HttpClient:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+
+def _new_session(
+    connector: aiohttp.BaseConnector | None, headers: Mapping[str, str], proxy: str | None, *, owns_connector: bool
+) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=connector,
+        connector_owner=owns_connector,
+        headers=_USER_AGENT | {name.lower(): value for name, value in headers.items()},
+        proxy=proxy,
+        cookie_jar=aiohttp.DummyCookieJar(),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
+        max_line_size=_LONGEST_HEADER,
+        max_field_size=_LONGEST_HEADER,
+        max_headers=256,
+    )
 
 
 async def _closing(session: aiohttp.ClientSession) -> AsyncGenerator[None]:
@@ -219,28 +224,13 @@ class _ApprovedAddresses(AbstractResolver):
         pass
 
 
-async def _only_once(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
-    """Rename the errors on which aiohttp would repeat a PUT or a DELETE, since real APIs are not that idempotent."""
-    try:
-        return await send(request)
-    except _UNSENT:
-        raise
-    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
-        raise aiohttp.ClientConnectionError(cause_of(error)) from None
-
-
 @functools.lru_cache(maxsize=4)
 def _trust(file: str | None, folder: str | None) -> ssl.SSLContext:
     return ssl.create_default_context()  # OpenSSL reads both variables. They are arguments only to key the cache.
 
 
-def _with_cookies(headers: Mapping[str, str], kept: str) -> dict[str, str]:
-    """Add kept cookies to a request. The caller's own cookie of the same name wins."""
-    own = "; ".join(value for name, value in headers.items() if name.lower() == "cookie")
-    pairs = {pair.partition("=")[0].strip(): pair.strip() for pair in f"{kept};{own}".split(";") if pair.strip()}
-    others = {name: value for name, value in headers.items() if name.lower() != "cookie"}
-    return others | {"cookie": "; ".join(pairs.values())}
-
-
-def _unsendable(error: Exception) -> str:
-    return "the URL of the proxy is not valid" if isinstance(error, aiohttp.InvalidURL) else cause_of(error)
+def _with_login(headers: Mapping[str, str], origin: Origin) -> Mapping[str, str]:
+    """Add the user and password of the URL, unless the headers have an Authorization of their own."""
+    if origin.login and not any(name.lower() == "authorization" for name in headers):
+        return {**headers, "authorization": origin.login}
+    return headers

@@ -7,6 +7,8 @@ from typing import NamedTuple, Self
 import aiohttp
 
 from .errors import FAILURES, BodyTooLarge, HttpError, cause_of
+from .proxies import shown
+from .targets import Origin
 
 
 class Reply(NamedTuple):
@@ -20,14 +22,24 @@ class Reply(NamedTuple):
 class Response:
     """A response whose head has arrived. Call `close`, or use `with`, to free its connection.
 
-    `headers` ignores the case of names. `peer` names the server for messages, and `proxy` any proxy that was used.
+    `headers` ignores the case of names.
     """
 
-    __slots__ = ("_raw", "headers", "peer", "proxy", "status")
+    __slots__ = ("_origin", "_raw", "headers", "status")
 
-    def __init__(self, raw: aiohttp.ClientResponse, peer: str, proxy: str | None) -> None:
-        self._raw, self.peer, self.proxy, self.status = raw, peer, proxy, raw.status
+    def __init__(self, raw: aiohttp.ClientResponse, origin: Origin) -> None:
+        self._raw, self._origin, self.status = raw, origin, raw.status
         self.headers: Mapping[str, str] = raw.headers
+
+    @property
+    def peer(self) -> str:
+        """The server's name, for messages."""
+        return self._origin.name
+
+    @property
+    def proxy(self) -> str | None:
+        """The proxy that was used, without its password."""
+        return self._origin.proxy and shown(self._origin.proxy)
 
     @property
     def reason(self) -> str:
@@ -56,7 +68,10 @@ class Response:
             raise self._broke(error) from None
 
     def read_if_here(self, max_bytes: int) -> bytes | None:
-        """Return the body if all of it is here and within `max_bytes`, as is usual for a small one. Else use `read`."""
+        """Return the body if all of it is here and within `max_bytes`, as is usual for a small one. Else use `read`.
+
+        The connection is then free already, and `close` is not needed.
+        """
         content = self._raw.content
         if content.is_eof() and content.total_bytes <= max_bytes and content.exception() is None:
             return content.read_nowait()

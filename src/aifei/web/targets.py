@@ -20,6 +20,7 @@ class Origin(NamedTuple):
     login: str | None
     proxy: str | None
     name: str
+    needs_tls: bool
 
 
 def split(url: str) -> tuple[str, str]:
@@ -49,4 +50,4 @@ def find_origin(start: str, *, direct: bool) -> Origin:
             f"HTTP are not supported. Set {url.scheme}_proxy to an HTTP proxy, or add the host to no_proxy."
         )
     name = f"{origin} through the proxy {shown(proxy)}" if proxy else origin
-    return Origin(origin, url.raw_host, url.port, login, proxy, name)
+    return Origin(origin, url.raw_host, url.port, login, proxy, name, url.scheme == "https" or proxy is not None)

@@ -135,6 +135,14 @@ class Address:
         given = known.headers if known and known.address is self else await self._evaluate()
         return await self._complete(given, lowered(own))
 
+    def name_caller(self, own: Mapping[str, str] | None) -> str | None:
+        """Return a name for the caller of the running operation, or None if its credentials are everybody's."""
+        if not (own or self.has_function or self.auth):
+            return None
+        known, identify = _evaluated.get(), getattr(self.auth, "identity", None)
+        given = known.headers if known and known.address is self else {}
+        return str(hash(Key(_identifying(given), _identifying(lowered(own)), identify and identify(self.url))))
+
     async def _complete(self, given: Mapping[str, str], own: Mapping[str, str]) -> Credentials:
         proof, identity = await self.prove(own)
         key = Key(_identifying(given) if self.has_function else (), _identifying(own), identity)

@@ -18,7 +18,7 @@ from ..protocol.reading import read
 from ..protocol.versions import FIRST_STATELESS, SUPPORTED_VERSIONS
 from . import preferences
 from .address import Address, Auth, Headers, lowered
-from .call import Call
+from .call import Call, seconds
 from .connection.answers import as_roots
 from .constructors import Constructors, as_text
 from .options import DEFAULTS, Options, RootLike
@@ -70,6 +70,7 @@ class Client(Constructors):
             raise TypeError("Client() takes a function that makes a transport. Try Client.http() or Client.stdio().")
         self._options: Options = DEFAULTS | options
         self._target = make_transport
+        self._timeout, self._max_timeout = seconds(self._options["timeout"]), seconds(self._options["max_timeout"])
         self._router = Router(make_transport, self._options, isinstance(make_transport, (Address, Child)))
         self._events = self._router.events
         self._events.threaded = self._threaded_callbacks
@@ -246,15 +247,10 @@ class Client(Constructors):
         idempotent: bool = False,
     ) -> types.ToolResult:
         """Call a tool. Its own failure is a result with `is_error`. `idempotent` lets a lost call be sent again."""
-        call = self._tool_call(name, arguments, timeout, headers)
-        call.on_progress, call.idempotent = on_progress, idempotent
-        return read(await self._router.run(Requests.run, call), types.ToolResult)
-
-    def _tool_call(
-        self, name: str, arguments: Mapping[str, Any] | None, timeout: float | None, headers: CallHeaders
-    ) -> Call:
         params = {"name": name, "arguments": Raw(arguments_json(arguments or {}))}
-        return new_call(self._options, "tools/call", params, timeout, headers)
+        silence = self._timeout if timeout is None else timeout
+        call = Call("tools/call", params, silence, self._max_timeout, headers, name, on_progress, idempotent)
+        return read(await self._router.send(call), types.ToolResult)
 
     async def start_tool(
         self,
@@ -265,7 +261,8 @@ class Client(Constructors):
         headers: CallHeaders = None,
     ) -> Task:
         """Call a tool, and return as soon as the server has made the call a task."""
-        call = self._tool_call(name, arguments, timeout, headers)
+        params = {"name": name, "arguments": Raw(arguments_json(arguments or {}))}
+        call = new_call(self._options, "tools/call", params, timeout, headers)
         reply = await self._router.run(Requests.run, call, False)
         id = task_id_in(reply)
         return Task(self._run, id, headers, None if id else reply)
@@ -287,7 +284,7 @@ class Client(Constructors):
         """Read the resource at a URI."""
         call = new_call(self._options, "resources/read", {"uri": uri}, timeout, headers)
         call.on_progress = on_progress
-        return read(await self._router.run(Requests.run, call), types.ResourceResult)
+        return read(await self._router.send(call), types.ResourceResult)
 
     async def list_skills(self, *, timeout: float | None = None, headers: CallHeaders = None) -> list["Skill"]:
         """Return the names, descriptions and manifests of the server's skills. No file is fetched."""
@@ -323,7 +320,7 @@ class Client(Constructors):
         texts = {key: value if isinstance(value, str) else to_json(value).decode() for key, value in given.items()}
         call = new_call(self._options, "prompts/get", {"name": name, "arguments": texts}, timeout, headers)
         call.on_progress = on_progress
-        return read(await self._router.run(Requests.run, call), types.PromptResult)
+        return read(await self._router.send(call), types.PromptResult)
 
     async def complete(
         self,
@@ -342,7 +339,7 @@ class Client(Constructors):
         if arguments and await self._version(headers) >= "2025-06-18":
             params["context"] = {"arguments": arguments}
         call = new_call(self._options, "completion/complete", params, timeout, headers)
-        return read(await self._router.run(Requests.run, call), types.CompleteResult).completion
+        return read(await self._router.send(call), types.CompleteResult).completion
 
     async def request(
         self,
@@ -356,7 +353,7 @@ class Client(Constructors):
         """Make a request of any method, such as an extension's, and return the result in its wire form."""
         call = new_call(self._options, method, dict(params or {}), timeout, headers)
         call.idempotent = idempotent
-        return read(await self._router.run(Requests.run, call), dict)
+        return read(await self._router.send(call), dict)
 
     async def notify(self, method: str, params: Mapping[str, Any] | None = None) -> None:
         """Send a notification of any method."""
@@ -433,7 +430,7 @@ class Client(Constructors):
         """For `Server.mount`: make a request whose reports and questions go to `caller`, and return its result."""
         call = new_call(self._options, method, dict(params), None, None)
         call.caller = caller
-        return bytes(await self._router.run(Requests.run, call))
+        return bytes(await self._router.send(call))
 
     def _run(self, operation: Callable[..., Any], *args: Any) -> Awaitable[Any]:
         """Run an operation. A `Task` holds this method, and so keeps its client alive."""

@@ -8,15 +8,16 @@ from typing import Any
 
 from msgspec import Raw, Struct, field
 
-from ...concurrency import backoff, spawn
+from ...concurrency import backoff, current_user, spawn
 from ...telemetry import tracer
 from ..protocol import errors, messages, tracing, types
 from ..protocol.errors import McpError, RpcError, TransportError
 from ..protocol.framing import TooLarge
 from ..protocol.reading import read
-from .call import Call, CredentialsChanged, YoungCalls
+from .call import Call, CredentialsChanged, YoungCalls, seconds
 from .connection.connections import Connections
 from .connection.events import Events
+from .connection.places import Places
 from .listings import Listings
 from .options import Options
 from .visits import Visits
@@ -58,20 +59,21 @@ def new_call(
     options: Options, method: str, params: dict[str, Any], timeout: float | None, headers: Mapping[str, str] | None
 ) -> Call:
     """Make a call whose clock follows a client's options."""
-    call = Call(method, params, options["timeout"] if timeout is None else timeout, options["max_timeout"])
-    if headers:
-        call.headers = headers
-    return call
+    silence = seconds(options["timeout"] if timeout is None else timeout)
+    tool = name if method == "tools/call" and type(name := params.get("name")) is str else None
+    return Call(method, params, silence, seconds(options["max_timeout"]), headers, tool)
 
 
 class Requests:
     """Carries out a client's calls on one event loop."""
 
-    def __init__(self, connections: Connections, events: Events) -> None:
+    def __init__(self, connections: Connections, events: Events, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
         self.connections, self.events, self.options = connections, events, events.options
         self._listings = Listings(events, self.run)
         self._last_used = 0.0
-        self._young = YoungCalls()
+        self._young = YoungCalls(loop)
+        self._places = Places() if connections.address else None
 
     def call(
         self,
@@ -101,7 +103,10 @@ class Requests:
 
     def run(self, call: Call, follow_task: bool = True) -> Coroutine[Any, Any, Raw]:
         """Return a call's result, after any rounds of questions. With `follow_task`, a task is followed to its end."""
-        return self._run_traced(call, follow_task) if tracer() else self._run(call, follow_task)
+        if tracer():
+            return self._run_traced(call, follow_task)
+        call.untraced = True
+        return self._run(call, follow_task)
 
     async def _run_traced(self, call: Call, follow_task: bool) -> Raw:
         with tracing.span(call.method, call.params.get("name")):
@@ -157,27 +162,31 @@ class Requests:
     async def _send(self, call: Call) -> Raw:
         """Send one request, and once more where that cannot run a tool twice."""
         connections, ran, again, logins = self.connections, call.sent, False, 0
-        places = connections.places
+        places = self._places
         while True:
-            if (now := call.loop.time()) - self._last_used > 0.02:
+            if (now := self.loop.time()) - self._last_used > 0.02:
                 # Let the loop see a connection that ended while we were idle, before we commit a request to it.
                 await asyncio.sleep(0)
                 await asyncio.sleep(0)
             self._last_used = now
             session = None
             try:
-                if places and not places.take():
-                    await places.wait()
+                release = None
+                if places and places.common:
+                    places.common -= 1
+                elif places and (address := connections.address):
+                    release = await places.wait(current_user.get() or address.name_caller(call.headers))
                 try:
                     if call.headers or (session := connections.ready()) is None:
                         with call.paused():
                             session = await connections.get(call.headers, call)
                     call.session = session
                     mirrors = self._listings.mirrors if session.mirrors is None else session.mirrors
-                    is_tool = mirrors and call.method == "tools/call"
-                    return await session.request(call, mirrors.get(call.params.get("name", "")) if is_tool else None)
+                    return await session.request(call, mirrors.get(call.tool) if mirrors and call.tool else None)
                 finally:
-                    if places:
+                    if release:
+                        release()
+                    elif places:
                         places.release()
             except RpcError as error:
                 if error.refused:

@@ -15,11 +15,14 @@ import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
+from msgspec import Raw
+
 from ...concurrency import background_loop, call_on, is_usable, run_on, running_loop
 from ..protocol import types
 from ..protocol.errors import TransportError
 from ..protocol.exchange import Transport
 from .address import Address, Credentials
+from .call import Call
 from .connection.connections import Connections
 from .connection.events import Events
 from .connection.session import Session
@@ -62,6 +65,13 @@ class Router:
             return self._function_of.as_this_caller(lambda: self.run_as_nobody(operation, *args))
         return self.run_as_nobody(operation, *args)
 
+    def send(self, call: Call) -> Awaitable[Raw]:
+        """Carry out a call. This is `run(Requests.run, call)`, with a shorter way on the loop of `async with`."""
+        here = asyncio.get_running_loop()
+        if self._pinned is here and not self._function_of and (home := self._homes.get(here)):
+            return home.run(call)
+        return self.run(Requests.run, call)
+
     def run_as_nobody(self, operation: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> Awaitable[T]:
         """Do as `run` does, for an operation that needs no credentials."""
         loop = here = asyncio.get_running_loop()
@@ -78,7 +88,7 @@ class Router:
         for ended in [known for known in list(self._homes) if known.is_closed()]:
             self._homes.pop(ended, None)
         connections = Connections(self._target, self.events, closed=self._closed)
-        return self._homes.setdefault(loop, Requests(connections, self.events))
+        return self._homes.setdefault(loop, Requests(connections, self.events, loop))
 
     async def _run_elsewhere(self, loop: Loop, work: Coroutine[Any, Any, T]) -> T:
         is_background = self._portable and loop is not self._pinned

@@ -32,7 +32,7 @@ class Visits:
     async def _ask(self, pages: list[dict[str, Any]]) -> bool:
         for page in pages:
             if isinstance(id := page.get("elicitationId"), str):
-                self._ends[id] = self._session.open_pages.setdefault(id, self._call.loop.create_future())
+                self._ends[id] = self._session.open_pages.setdefault(id, asyncio.get_running_loop().create_future())
             try:
                 answer = await self._session.answer("elicitation/create", page, self._call)
             except (RpcError, ToolError):

@@ -12,12 +12,11 @@ from ...protocol.errors import McpError, RpcError, TransportError
 from ...protocol.exchange import Transport
 from ...protocol.types import Implementation
 from ..address import NOBODY, Address, Credentials, Key
-from ..call import Call
+from ..call import Call, seconds
 from ..transports.stream import StreamLink
 from .events import Events
 from .keeper import Keeper
 from .negotiation import ExitedOnProbe, negotiate
-from .places import Places
 from .session import Session
 
 if TYPE_CHECKING:
@@ -32,7 +31,7 @@ class Connections:
         self.closed = closed
         self.address = target if isinstance(target, Address) else None
         self.latest: Credentials | None = None  # The caller for whom the keeper works.
-        self.places = Places() if self.address else None
+        self._has_one_caller = not (self.address and (self.address.auth or self.address.has_function))
         self._target, self._events, self._options = target, events, events.options
         self._info = events.options.get("info") or Implementation("aifei", __version__)
         self._http: HttpClient | None = None
@@ -58,9 +57,7 @@ class Connections:
 
     def ready(self) -> Session | None:
         """Return the session for a call with no headers of its own, if that takes no look at credentials."""
-        if (address := self.address) and (address.auth or address.has_function):
-            return None
-        session = self.sessions.get(NOBODY.key)
+        session = self.sessions.get(NOBODY.key) if self._has_one_caller else None
         return None if session is None or session.stream.broken else session
 
     async def get(self, headers: Mapping[str, str] | None = None, call: Call | None = None) -> Session:
@@ -117,7 +114,7 @@ class Connections:
         return outcome
 
     async def _open(self, credentials: Credentials) -> Session | Exception:
-        starting = Call(f"Connecting to {self.address or 'the server'}", {}, self._options["start_timeout"], None)
+        starting = Call(f"Connecting to {self.address or 'the server'}", {}, seconds(self._options["start_timeout"]))
         starting.setting, starting.credentials = "start_timeout", credentials
         try:
             with starting:

@@ -105,7 +105,7 @@ class Keeper:
             session = None
             try:
                 session = await self._current(latest, refused)
-                with Call("server/discover" if session.link.stateless else "ping", {}, max(interval, 1), None) as ping:
+                with Call("server/discover" if session.link.stateless else "ping", {}, max(interval, 1)) as ping:
                     ping.background = True
                     await session.request(ping)
             except Exception as error:

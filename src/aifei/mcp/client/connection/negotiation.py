@@ -119,9 +119,7 @@ async def _initialize(
 
 
 async def _ask(session: Session, starting: Call, method: str, params: dict[str, Any]) -> msgspec.Raw:
-    call = Call(method, params, None, None)
-    call.credentials, call.paused = starting.credentials, starting.paused  # type: ignore[method-assign]
-    return await session.request(call)
+    return await session.request(Call(method, params, credentials=starting.credentials, part_of=starting))
 
 
 def _adopt(session: Session, version: str, introduction: Introduction, info: Any) -> None:

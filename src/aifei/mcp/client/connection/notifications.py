@@ -130,8 +130,8 @@ class NotificationStream:
         if not link.stateless:
             await link.listen(on_open)
             return
-        call = Call("subscriptions/listen", {"notifications": wanted}, None, None)
-        self._opening[call], call.background = on_open, True
+        call = Call("subscriptions/listen", {"notifications": wanted}, background=True)
+        self._opening[call] = on_open
         try:
             with call:
                 await self._request(call)

@@ -20,7 +20,7 @@ from ...protocol.messages import Message
 from ...protocol.shaping import shape, shape_capabilities
 from ...protocol.versions import FIRST_STATELESS
 from ..address import NOBODY, Credentials
-from ..call import Call
+from ..call import Call, seconds
 from ..transports.lenience import our_id
 from ..transports.link import Link
 from .events import ELICITATION_COMPLETE, Events
@@ -47,13 +47,14 @@ class Session:
 
     server_info: types.Implementation | None = None
     instructions: str | None = None
-    mirrors: dict[str, Mirrors] | None = None  # For each tool of its latest list, the arguments that are headers too.
     is_copy = False  # It made no probe, so it has no instructions: those may differ from caller to caller.
 
     def __init__(self, link: Link, peer: "HttpPeer | None", info: types.Implementation, events: Events) -> None:
         self.link, self.peer, self._info, self._events = link, peer, info, events
         self.stream = NotificationStream(link, events, self.request, lambda: self.credentials)
         self.declared: dict[str, Any] = {}
+        # For each tool of its latest list, the arguments that are headers too.
+        self.mirrors: dict[str, Mirrors] | None = None
         self.subscribed: set[str] = set()  # What a handshake-era server has been told.
         self.lists: dict[types.Listing, tuple[int, float, list[Any]]] = {}  # `Events.changes`, the expiry, the items.
         self.open_pages: dict[str, asyncio.Future[None]] = {}  # URL elicitations whose end is waited for, by id.
@@ -118,7 +119,7 @@ class Session:
 
     async def _wish(self, method: str, params: dict[str, Any]) -> None:
         try:
-            with Call(method, params, self._events.options["start_timeout"], None) as call:
+            with Call(method, params, seconds(self._events.options["start_timeout"])) as call:
                 await self.request(call)
         except (RpcError, TransportError) as error:
             is_final = not error.refused if isinstance(error, RpcError) else error.status == 403
@@ -140,7 +141,7 @@ class Session:
             if call.caller and link.stateless:
                 meta[messages.CAPABILITIES_KEY] = self._events.answers.capabilities(True, call.caller)
                 meta |= {messages.LOG_LEVEL_KEY: call.caller.log_level} if call.caller.log_level else {}
-            if tracer():
+            if not call.untraced and tracer():
                 tracing.inject(meta)
             data = messages.request(id, call.method, {**params, "_meta": meta} if meta else params)
             if len(data) > link.limit:

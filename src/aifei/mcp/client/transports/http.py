@@ -13,8 +13,9 @@ from ...protocol.errors import TransportError
 from ...protocol.framing import EventReader, TooLarge
 from ...protocol.messages import Message
 from ..call import Call
+from .lenience import usual_reply
 from .link import Link
-from .peer import HttpPeer
+from .peer import HttpPeer, transport_error
 
 _STREAM = "text/event-stream"
 _POST = {"content-type": "application/json", "accept": f"application/json, {_STREAM}"}
@@ -45,8 +46,7 @@ class HttpLink(Link):
             sent["mcp-session-id"] = self._session_id
         return sent
 
-    async def request(self, id: int, data: bytes, call: Call, mirrors: headers.Mirrors | None = None) -> Message:
-        """Send an encoded request and return its reply. Cancelling this cancels the request."""
+    def _request_headers(self, call: Call, mirrors: headers.Mirrors | None) -> dict[str, str]:
         sent = self._headers(_POST)
         if self.stateless:
             sent["mcp-method"] = call.method
@@ -55,20 +55,39 @@ class HttpLink(Link):
             if mirrors:
                 pairs = headers.mirrored(mirrors, messages.plain(call.params.get("arguments")))
                 sent |= {name: headers.encode_value(value) for name, value in pairs if value is not None}
+        return sent
+
+    async def request(self, id: int, data: bytes, call: Call, mirrors: headers.Mirrors | None = None) -> Message:
+        """Send an encoded request and return its reply. Cancelling this cancels the request."""
+        is_traced = wire.enabled()
+        is_plain = not (mirrors or call.credentials or call.turned_away or is_traced)
         self.calls[id] = call
         response = None
         try:
-            response = await self._peer.send("POST", sent, data, call)
-            if response.status < 300:
-                if call.method == "initialize":
+            if is_plain and (post := self._peer.prepared.get(call.tool)):
+                response = await post(data)
+                if response.status in (307, 308):  # Nothing has run, so the request can go the long way.
+                    response.close()
+                    self._peer.prepared.clear()
+                    response = None
+            if response is None:
+                sent = self._request_headers(call, mirrors)
+                response = await self._peer.send("POST", sent, data, call, prepare=call.tool if is_plain else None)
+                if call.method == "initialize" and response.status < 300:
                     self._session_id = response.headers.get("mcp-session-id")
-                if response.headers.get("content-type") != "application/json" and response.media_type == _STREAM:
-                    stream, response = response, None
-                    return await self._read_stream(stream, id, call)
+            is_json = response.headers.get("content-type") == "application/json"
+            if not is_json and response.status < 300 and response.media_type == _STREAM:
+                stream, response = response, None
+                return await self._read_stream(stream, id, call)
             if (body := response.read_if_here(self.limit)) is None:
                 self._responses.add(response)
                 body = await self._peer.body(response)
-            return _usual_reply(response, body, id) or await self._unusual_reply(response, body, id, call)
+            elif response.status == 200 and not is_traced and (reply := usual_reply(body)) and reply.id == id:
+                response = None  # Its connection is free already.
+                return reply
+            return await self._reply_in(response, body, id, call)
+        except HttpError as error:
+            raise transport_error(error) from None
         except asyncio.CancelledError:
             if not self.stateless:  # There, closing the response is the cancellation.
                 self._cancel(id, call)
@@ -79,7 +98,8 @@ class HttpLink(Link):
                 self._responses.discard(response)
                 response.close()
 
-    async def _unusual_reply(self, response: Response, body: bytes, id: int, call: Call) -> Message:
+    async def _reply_in(self, response: Response, body: bytes, id: int, call: Call) -> Message:
+        """Return the reply in a whole response, however sloppy it is. Raise `TransportError` if there is none."""
         status = response.status
         if body.startswith((b"event:", b"data:", b"id:")):  # This is an event stream under another media type.
             events = EventReader(self.limit).feed(body + b"\n\n")
@@ -224,21 +244,10 @@ class HttpLink(Link):
         finally:
             for response in list(self._responses):
                 response.abort()
-            self._peer.closed = True
+            self._peer.close()
 
     async def _end_session(self) -> None:
         (await self._peer.send("DELETE", self._headers({}), None, None)).close()
-
-
-def _usual_reply(response: Response, body: bytes, id: int) -> Message | None:
-    """Return the reply if the response is a proper one and holds nothing else, as nearly all do."""
-    if response.status != 200 or wire.enabled():
-        return None
-    try:
-        reply = messages.decode(body)
-    except messages.BadMessage:
-        return None
-    return reply if type(reply) is Message and reply.id == id and reply.method is None else None
 
 
 async def _drain(response: Response) -> None:

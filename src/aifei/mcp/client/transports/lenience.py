@@ -10,6 +10,8 @@ from ...protocol import messages
 from ...protocol.errors import INTERNAL_ERROR
 from ...protocol.messages import Message
 
+_decode_message = msgspec.json.Decoder(Message).decode
+
 
 def decode(data: bytes) -> list[Message]:
     """Return the message in these bytes, or those of a batch. Raises `BadMessage`."""
@@ -17,6 +19,15 @@ def decode(data: bytes) -> list[Message]:
     if isinstance(decoded, Message):
         return [decoded]
     return [message for member in decoded if isinstance(message := _one(member), Message)]
+
+
+def usual_reply(data: bytes) -> Message | None:
+    """Return the one proper reply that these bytes hold, as nearly all do. Anything else is left to `decode`."""
+    try:
+        reply = _decode_message(data)
+    except messages.UNREADABLE:
+        return None
+    return reply if reply.method is None and type(reply.id) is int and reply.result else None
 
 
 def our_id(id: Any) -> Any:

@@ -18,16 +18,15 @@ from . import lenience
 class Link:
     """What the links of all transports share. `name` is the server's place, and `limit` the largest message."""
 
-    version = ""
-    stateless = False
     mirrors_headers = False
-    lost: TransportError | None = None
     # A request or notification from the server, and the call that it belongs to, if that is certain.
     on_message: Callable[[Message, Call | None], None]
     on_lost: Callable[[], None]
 
     def __init__(self, name: str, limit: int) -> None:
         self.name, self.limit = name, limit
+        self.version, self.stateless = "", False
+        self.lost: TransportError | None = None
         self.calls: dict[Any, Call] = {}
         self._background: set[asyncio.Task[None]] = set()
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Mapping
 from urllib.parse import urljoin, urlsplit
 
 from .... import wire
-from ....web import BodyTooLarge, Cookies, HttpClient, HttpError, Response
+from ....web import BodyTooLarge, Cookies, HttpClient, HttpError, Post, Response
 from ...protocol import messages
 from ...protocol.errors import TransportError
 from ...protocol.framing import EventReader, too_large
@@ -14,6 +14,7 @@ from ..call import Call, CredentialsChanged
 from . import lenience
 
 _MOST_REDIRECTS = 5
+_MOST_PREPARED = 256
 
 
 class HttpPeer:
@@ -23,14 +24,26 @@ class HttpPeer:
         self.address, self.credentials, self.limit = address, credentials, limit
         self.url = address.url
         self.bound = self.closed = False
+        # For each tool, the POST that repeats its last call, if that had only the client's fixed headers.
+        self.prepared: dict[str | None, Post] = {}
         self._http, self._cookies = http, Cookies()
         given = lasting(credentials.given) if address.has_function else credentials.given
         self._lasting = given, lasting(credentials.own)  # These go with a request that brings none itself.
 
     async def send(
-        self, method: str, headers: dict[str, str], data: bytes | None, call: Call | None, url: str | None = None
+        self,
+        method: str,
+        headers: dict[str, str],
+        data: bytes | None,
+        call: Call | None,
+        url: str | None = None,
+        *,
+        prepare: str | None = None,
     ) -> Response:
-        """Make a request. It follows redirects within the origin, and answers a challenge with `auth`."""
+        """Make a request. It follows redirects within the origin, and answers a challenge with `auth`.
+
+        If the request needed neither, `prepare` names the tool for which it is kept in `prepared`.
+        """
         address, target, challenges, redirects, permanent = self.address, url or self.url, 0, 0, url is None
         caller = call and call.credentials
         given, own = (caller.given, caller.own) if caller else self._lasting
@@ -50,16 +63,19 @@ class HttpPeer:
                     method, target, sent, data, cookies=self._cookies, new_connection=bool(call and call.turned_away)
                 )
             except HttpError as error:
-                raise _failure(error) from None
+                raise transport_error(error) from None
             if auth and (observe := getattr(auth, "observe", None)):
                 observe(target, response.headers)
             if (status := response.status) < 300:
+                if prepare and not (auth or redirects or self.closed) and len(self.prepared) < _MOST_PREPARED:
+                    self.prepared[prepare] = self._http.prepare_post(target, sent, cookies=self._cookies)
                 return response
             location = response.headers.get("location") if status in (307, 308) else None
             if location and redirects < _MOST_REDIRECTS and (moved := own_url(target, location)):
                 response.close()
                 target, redirects, permanent = moved, redirects + 1, permanent and status == 308
                 self.url = moved if permanent else self.url
+                self.prepared.clear()
             elif status in (401, 403) and auth and call and awaited:  # A login needs a caller who is waiting.
                 challenge, refusal = response.header("www-authenticate"), await self.refusal(response)
                 with call.paused():
@@ -68,6 +84,11 @@ class HttpPeer:
                 challenges += 1
             else:
                 return response
+
+    def close(self) -> None:
+        """Refuse further requests."""
+        self.closed = True
+        self.prepared.clear()
 
     async def _prove(self, awaited: bool, challenged: bool) -> Mapping[str, str]:
         """Return the newest headers of `auth` that belong to this caller."""
@@ -96,7 +117,7 @@ class HttpPeer:
         except BodyTooLarge:
             raise too_large(self.limit) from None
         except HttpError as error:
-            raise _failure(error) from None
+            raise transport_error(error) from None
 
     async def events(self, response: Response, reader: EventReader) -> AsyncGenerator[list[tuple[bytes, bytes]]]:
         """Yield the events of each chunk."""
@@ -104,7 +125,7 @@ class HttpPeer:
             while chunk := await response.chunk():
                 yield reader.feed(chunk)
         except HttpError as error:
-            raise _failure(error) from None
+            raise transport_error(error) from None
 
     async def refusal(self, response: Response, body: bytes | None = None) -> TransportError:
         """Return the error for a response that is not what the protocol has there."""
@@ -144,5 +165,6 @@ def _reason_in(body: bytes) -> str:
     return body[:300].decode(errors="replace")
 
 
-def _failure(error: HttpError) -> TransportError:
+def transport_error(error: HttpError) -> TransportError:
+    """Return a failure of HTTP as the client's own error."""
     return TransportError(str(error), maybe_executed=error.sent)

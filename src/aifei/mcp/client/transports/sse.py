@@ -74,7 +74,7 @@ class SseTransport:
 
     async def close(self) -> None:
         """End the stream."""
-        self._peer.closed = True
+        self._peer.close()
         if self._reading:
             self._reading.cancel()
 

@@ -16,7 +16,7 @@ from ...protocol.framing import Oversized, too_large
 from ...protocol.headers import Mirrors
 from ...protocol.messages import Message
 from ..call import Call
-from .lenience import our_id
+from .lenience import our_id, usual_reply
 from .link import Link
 
 _log = logging.getLogger("aifei.mcp")
@@ -48,33 +48,37 @@ class StreamLink(Link):
 
     async def request(self, id: int, data: bytes, call: Call, mirrors: Mirrors | None = None) -> Message:
         """Send an encoded request and return its reply. Cancelling this cancels the request."""
+        if self.lost:
+            raise TransportError(str(self.lost))
         reply: asyncio.Future[Message] = self._loop.create_future()
         self._replies[id], self.calls[id] = reply, call
         try:
-            await self._send(data, call)
+            await self._transmit(data, call)
             return await reply
-        except asyncio.CancelledError:
-            if self.lost is None:
+        except BaseException as error:
+            if not reply.cancel() and not reply.cancelled():
+                reply.exception()  # asyncio would otherwise log that nobody has looked at it.
+            if isinstance(error, asyncio.CancelledError) and self.lost is None:
                 self._cancel(id, call)
+            elif isinstance(error, OSError):
+                raise self._broken_by(error) from error
             raise
         finally:
             del self._replies[id], self.calls[id]
-            if not reply.cancel() and not reply.cancelled():
-                reply.exception()
 
     async def send(self, data: bytes, call: Call | None = None) -> None:
         """Send a notification or an answer."""
-        self._notified = True
-        await self._send(data, call)
-
-    async def _send(self, data: bytes, call: Call | None) -> None:
         if self.lost:
             raise TransportError(str(self.lost))
+        self._notified = True
         try:
             await self._transmit(data, call)
-        except OSError as cause:
-            self.lose(error := TransportError(f"The connection failed: {cause}", maybe_executed=True))
-            raise error from cause
+        except OSError as error:
+            raise self._broken_by(error) from error
+
+    def _broken_by(self, cause: OSError) -> TransportError:
+        self.lose(error := TransportError(f"The connection failed: {cause}", maybe_executed=True))
+        return error
 
     def _transmit(self, data: bytes, call: Call | None) -> Awaitable[None]:
         if wire.enabled():
@@ -100,7 +104,8 @@ class StreamLink(Link):
                     settle(reply, error=too_large(self.limit))
             return
         try:
-            decoded = self._decode(data)
+            usual = None if wire.enabled() else usual_reply(data)
+            decoded = self._decode(data) if usual is None else (usual,)
         except messages.BadMessage as error:
             if (id := our_id(error.id)) in self._replies and b'"method"' not in data[:256]:
                 unreadable = TransportError(f"The reply is unreadable. {error.message}", maybe_executed=True)
