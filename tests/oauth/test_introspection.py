@@ -56,6 +56,7 @@ async def test_what_the_issuer_does_not_vouch_for_is_refused(opaque):
         {"exp": 1},
         {"token_type": "refresh_token"},
         {"sub": None},
+        {"sub": "", "client_id": ""},
     ):
         endpoint.changes = changes
         assert await status(url, "good") == 401, changes

@@ -115,7 +115,7 @@ class Introspection(BearerAuth):
         if self.issuer and not same_issuer(str(claims.get("iss") or self.issuer), self.issuer):
             raise self._invalid("The token has a missing or wrong claim: iss.")
         subject = claims.get("sub") or claims.get("username") or claims.get("client_id")
-        if type(subject) not in (str, int):
+        if not subject or type(subject) not in (str, int):
             raise self._invalid("The token has a missing or wrong claim: sub.")
         return User(str(subject), self._rules.granted(claims, ("scope",)), claims), expires
 

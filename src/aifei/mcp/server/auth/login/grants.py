@@ -6,6 +6,7 @@ import secrets
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,6 +16,7 @@ from msgspec.structs import replace
 from ....oauth.errors import OAuthError, Refused
 from ....oauth.signing import digest
 from ....oauth.tokens import Login, Secret, refresh
+from ....protocol.errors import RpcError
 from ...core.identity import User
 from .errors import GrantError
 from .providers import IdentityProvider
@@ -88,7 +90,7 @@ class Grants:
     def __init__(self, vault: Vault, provider: IdentityProvider, rules: Rules, lifetimes: Lifetimes) -> None:
         self._vault, self._provider, self._rules, self._lifetimes = vault, provider, rules, lifetimes
         self.checked: OrderedDict[str, tuple[User, float]] = OrderedDict()
-        self._changes = 0
+        self._changes = 0  # Counts the logins that this worker has changed or ended.
 
     async def begin(self, asked: Asked, login: Login, account: Account) -> str:
         """Return the code for a person who has logged in, if `allow` admits them."""
@@ -157,7 +159,8 @@ class Grants:
             return await self._issue(replace(grant, generation=generation + 1, retired=retired))
 
         issued = await self._vault.exclusively(("grant", id), rotate)
-        await self._note_use(issued[0])
+        with suppress(RpcError):  # The old refresh token is used up, so the client has to get the new one.
+            await self._note_use(issued[0])
         return issued
 
     async def _renew_provider(self, grant: Grant) -> tuple[Grant, dict[str, Any]]:

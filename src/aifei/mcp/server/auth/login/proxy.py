@@ -5,6 +5,7 @@ import hmac
 import os
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote, unquote_plus, urlsplit
 
@@ -90,7 +91,8 @@ class OAuthProxy(BearerAuth):
             raise ValueError("token_ttl, login_ttl and max_registrations are above 0, and refresh_grace is not below.")
         row, issuer = _locate(provider, issuer, tenant)
         path = f"/{path.strip('/')}".rstrip("/")
-        self.base_url = base = canonical(secure_setting(base_url)).removesuffix(path)
+        base = canonical(secure_setting(base_url))
+        self.base_url = base = base.removesuffix(path) if urlsplit(base).path.endswith(path) else base
         self.callback_url = f"{base}/oauth/callback"
         self.hosts = [urlsplit(base).netloc]
         self._resource = base + path
@@ -209,7 +211,8 @@ class OAuthProxy(BearerAuth):
             if error.code == "invalid_grant" and await self._clients.is_forgotten(client_id):
                 raise GrantError("invalid_client", "This client is not registered. Register again.") from None
             raise
-        await self._clients.keep(client_id, grant.account_id)
+        with suppress(RpcError):  # The code or token is used up, so the client has to get its answer.
+            await self._clients.keep(client_id, grant.account_id)
         return response
 
     async def _revoke(self, request: RouteRequest) -> dict[str, Any]:

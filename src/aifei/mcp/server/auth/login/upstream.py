@@ -39,6 +39,7 @@ _RECHECK = 5  # For so many seconds a worker may miss that the user has logged o
 _WAIT_FOR_PERSON = 300
 _FAILURE_TTL = 10  # For so many seconds a failed login is noted, for the call that waits for it.
 _MOST_USERS = 10_000
+_REPLACED = "This login was replaced by a later one. Start again."
 
 
 class UpstreamOptions(TypedDict, total=False):
@@ -82,27 +83,27 @@ class _UserAuth(PersonAuth):
         self, store: TokenStore, url: str, options: dict[str, Any], needs: Callable[[tuple[str, ...]], Exception]
     ) -> None:
         super().__init__(store, **options)
-        self._url, self._needs, self._checked_until = url, needs, 0.0
+        self.url, self._needs, self._checked_until = url, needs, 0.0
 
     async def is_logged_in(self, *, refresh: bool = False) -> bool:
         """Tell whether the user has a token. The store is asked again every few seconds, and until they have one.
 
         With `refresh`, a token that is due is refreshed first, which shows whether the issuer has ended the login.
         """
-        slot = self._slot(self._url)
+        slot = self._slot(self.url)
         if time.monotonic() >= self._checked_until or not (slot.login and slot.login.access_token):
             async with slot.turn():
                 slot.take(await self._load(slot.server), "store")
             self._checked_until = time.monotonic() + _RECHECK
         if refresh:
             with suppress(OAuthError):  # An outage ends no login, and the call itself will report it.
-                await self.headers(self._url)
+                await self.headers(self.url)
         return bool(slot.login and slot.login.access_token)
 
     async def prepare(self, redirect_uri: str, more: tuple[str, ...]) -> tuple[Discovery, Login]:
         """Return where to log in, and the login that has no tokens yet."""
-        found, scopes = await self._survey(self._url)
-        await self._require_same_issuer(canonical(self._url), found)
+        found, scopes = await self._survey(self.url)
+        await self._require_same_issuer(canonical(self.url), found)
         await code_grant.check_issuer(found)
         scopes = scope_list(scopes, more)
         client = await self._client(found, redirect_uri, scopes, None, native=redirect_uri.startswith("http:"))
@@ -110,19 +111,21 @@ class _UserAuth(PersonAuth):
 
     async def accept(self, login: Login) -> None:
         """Store the tokens of a finished login."""
-        await self._keep(self._slot(self._url), login)
+        await self._keep(self._slot(self.url), login)
 
     async def _next(self, login: Login) -> Login:
         """Refresh the tokens. One that cannot be refreshed is dropped, so that the user is offered a new login."""
         return await super()._next(login) or replace(login, access_token="", renew_at=None)
 
     async def _grant(self, server: str, found: Discovery, scopes: tuple[str, ...], working: Login | None) -> Login:
-        if server != canonical(self._url):
+        if server != canonical(self.url):
             raise ToolError("The gateway's login is set up for another URL than its upstream has.")
         raise self._needs(scopes)
 
 
 class _Begun(Secret, frozen=True):
+    """A login for which the browser is at the upstream's issuer."""
+
     state: str
     found: Discovery
     login: Login
@@ -286,9 +289,10 @@ class UpstreamLogins:
             forget = [proxy.forget_browser()] if (proxy := self._proxy()) else []
             message = "It was made for another user. If that is you, change accounts and open it again."
             return page("This link cannot be used here", 403, forget, message=message)
-        found, login = await self._auth(name, present).prepare(f"{here}/callback", opened[1])
+        auth = self._auth(name, present)
+        found, login = await auth.prepare(f"{here}/callback", opened[1])
         state, cookie = self._browsers.depart((name, present))
-        await self._vault.put(("begun", present, name), _Begun(state, found, login), STEP_TTL)
+        await self._vault.put(("begun", present, name, auth.url), _Begun(state, found, login), STEP_TTL)
         return redirect(code_grant.login_page(found, login, state, self._browsers.verifier(state)), cookie)
 
     async def _whose_browser(self, request: RouteRequest, link: str) -> str | Response:
@@ -317,17 +321,21 @@ class UpstreamLogins:
 
     async def _come_back(self, request: RouteRequest) -> Response:
         state, (name, user_id), spent = await self._browsers.arrive(request, tuple[str, str])
-        begun = await self._vault.get(("begun", user_id, name), _Begun)
         # Each upstream has a redirect URI of its own, so that one issuer cannot pass its code off as another's.
-        if begun is None or begun.state != state or name != request.params["name"] or name not in self._upstreams:
-            raise GrantError("invalid_request", "This login was replaced by a later one. Start again.")
+        if name != request.params["name"] or name not in self._upstreams:
+            raise GrantError("invalid_request", _REPLACED)
+        auth = self._auth(name, user_id)
+        key = "begun", user_id, name, auth.url  # A reload may have given the name to another URL since.
+        begun = await self._vault.get(key, _Begun)
+        if begun is None or begun.state != state:
+            raise GrantError("invalid_request", _REPLACED)
         try:
             login, _ = await code_grant.redeem(begun.found, begun.login, request.query, self._browsers.verifier(state))
         except OAuthError:
             await self._vault.put(("failed", user_id, name), True, _FAILURE_TTL)
             raise
-        await self._vault.delete(("begun", user_id, name))
-        await self._auth(name, user_id).accept(login)
+        await self._vault.delete(key)
+        await auth.accept(login)
         await self._server.end_upstream_sessions(user_id)
         return page(f"You are logged in to {name}", headers=[spent], message="You can close this tab.")
 

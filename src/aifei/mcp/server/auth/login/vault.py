@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypeVar
 
 import msgspec
 
+from .....concurrency import spawn
 from ....protocol.errors import RpcError
 from ...core.lifecycle import Service
 from ...limits import unavailable
@@ -174,16 +175,34 @@ class Vault(Service):
         try:
             async with asyncio.timeout(_LOCK_WAIT):
                 pause = 0.01
-                while not await self.records.create(name, {"value": b"held"}, _LOCK_TTL):
+                while not await self._try_lock(name):
                     await asyncio.sleep(pause := min(pause * 1.5, 0.5))
             try:
                 async with asyncio.timeout(_LOCK_WORK):
                     yield
             finally:
-                with suppress(RpcError):
-                    await self.records.delete(name)
+                await asyncio.shield(self._unlock(name))
         except TimeoutError:
             raise unavailable("A change to this login takes too long. Try again shortly.") from None
+
+    async def _try_lock(self, name: str) -> bool:
+        """Take a lock if it is free. The store may still grant it after a cancellation, and it is then given back."""
+        attempt = asyncio.ensure_future(self.records.create(name, {"value": b"held"}, _LOCK_TTL))
+
+        async def give_back() -> None:
+            with suppress(RpcError):
+                if await attempt:
+                    await self._unlock(name)
+
+        try:
+            return await asyncio.shield(attempt)
+        except asyncio.CancelledError:
+            spawn(give_back())
+            raise
+
+    async def _unlock(self, name: str) -> None:
+        with suppress(RpcError):  # It also lapses.
+            await self.records.delete(name)
 
     async def exclusively(self, key: tuple[str, ...], work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Do work under a lock, and finish it even if the caller leaves: it may have used up a refresh token."""
