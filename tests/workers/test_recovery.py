@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -176,7 +177,8 @@ def test_a_failed_restart_is_tried_again_and_no_worker_outlives_its_supervisor(t
 
     (tmp_path / "flaky.py").write_text(FLAKY)
     command = [sys.executable, "-m", "aifei", "serve", "flaky.py", "--port", str(port := free_port()), "--workers", "2"]
-    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as supervisor:
+    env = os.environ | {"TMPDIR": str(tmp_path)}  # A supervisor that is killed leaves its temporary folder.
+    with subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.DEVNULL) as supervisor:
         try:
             wait_for_port(port, supervisor)
             wait_until(lambda: len(alive()) == 2)
