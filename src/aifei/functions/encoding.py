@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from .hints import is_pydantic
+from .hints import is_pydantic, writes_aliases
 from .validator import ArgumentError
 
 _AS_TEXT = {"ipaddress", "zoneinfo", "fractions"}  # The modules whose values are known by their text.
@@ -59,12 +59,13 @@ def plain_form(value: Any) -> Any:
 
 
 def _model(value: Any) -> Any:
+    by_alias = writes_aliases(type(value))
     try:
-        return msgspec.Raw(strict_json(value.model_dump_json(by_alias=True).encode()))
+        return msgspec.Raw(strict_json(value.model_dump_json(by_alias=by_alias).encode()))
     except ValueError:  # It holds something that pydantic cannot write, such as a NumPy value.
         if type(value).model_dump_json.__module__ != "pydantic.main":  # A method of its own may leave fields out.
             raise
-        return value.model_dump(mode="json", by_alias=True, fallback=plain_form)
+        return value.model_dump(mode="json", by_alias=by_alias, fallback=plain_form)
 
 
 def strict_json(data: bytes) -> bytes:

@@ -15,7 +15,7 @@ import msgspec
 from .. import concurrency
 from .dependencies import Dependencies, Depends, Overrides, marker_of
 from .encoding import arguments_json, to_json
-from .hints import is_pydantic, is_union, parameters_of, signature_of, stands_for
+from .hints import aliases_of, is_pydantic, is_union, parameters_of, signature_of, stands_for
 from .output import Output
 from .schema import admits
 from .trimming import Trim, trimmer, unchanged
@@ -30,6 +30,7 @@ _PARAMETER_SECTION = r"""(?mx)
 """
 _FOR_DEPENDENCIES = "for dependencies"  # Stands for the injected parameter if only dependencies may want it.
 _NO_OVERRIDES: Overrides = {}
+_ENCODED = (msgspec.Raw, bytes)
 _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
@@ -70,6 +71,7 @@ class Function:
         self._dependencies: Dependencies | None = None
         self._takes_extras = False
         self._defaults: dict[str, Any] = {}
+        self._synonyms: dict[str, str] = {}  # For each further alias of a parameter, the name in the schema.
         try:
             parameters = self._read_signature(inject)
             self.parameters = [parameter.name for parameter, _ in parameters]
@@ -81,6 +83,7 @@ class Function:
                 raise TypeError("with a schema of its own, it takes the arguments as one dict")
         except (TypeError, NameError) as error:
             raise TypeError(f"Cannot use {self.name}(): {error}") from None
+        self.is_direct = self.is_async and not self.injected  # `start` would do no more than call it.
 
     def _read_signature(self, inject: type | None) -> list[tuple[inspect.Parameter, Any]]:
         source = self._source
@@ -126,7 +129,9 @@ class Function:
             spec: dict[str, Any] = {}
             for note in get_args(hint)[1:] if typing.get_origin(hint) is Annotated else ():
                 if hasattr(note, "is_required") and is_pydantic(note):
-                    alias = next((a for a in (note.validation_alias, note.alias) if isinstance(a, str)), alias)
+                    if aliases := aliases_of(note):
+                        alias = aliases[0]
+                        self._synonyms |= dict.fromkeys(aliases[1:], alias)
                     if note.default_factory:
                         spec = {"default_factory": note.default_factory}
                     elif not note.is_required():
@@ -214,8 +219,8 @@ class Function:
     def bind(self, arguments: Mapping[str, Any] | bytes | msgspec.Raw) -> dict[str, Any]:
         """Keyword arguments for the function, from a JSON object. Raises `ArgumentError`."""
         try:
-            data = arguments if isinstance(arguments, (msgspec.Raw, bytes)) else arguments_json(arguments)
-            if self._validator is None and not self._takes_extras:
+            data = arguments if isinstance(arguments, _ENCODED) else arguments_json(arguments)
+            if self._validator is None and not self._takes_extras and not self._synonyms:
                 try:
                     return msgspec.structs.asdict(self._decode(data))
                 except msgspec.ValidationError:
@@ -232,6 +237,9 @@ class Function:
     def _bind_leniently(self, given: dict[str, msgspec.Raw]) -> dict[str, Any]:
         """Mend what models commonly get wrong: JSON text for a list or a number, and null for 'not given'."""
         properties, required = self.input_schema.get("properties", {}), self.input_schema.get("required", ())
+        for synonym, name in self._synonyms.items():
+            if synonym in given and synonym not in properties and name not in given:
+                given[name] = given.pop(synonym)
         for name, raw in list(given.items()):  # all else stays raw, so that no number loses digits
             first = bytes(memoryview(raw)[:1])
             if first == b"n" and name not in required and not admits(properties.get(name), "null"):

@@ -10,7 +10,7 @@ from typing import Any, get_args, get_origin
 import msgspec
 
 from .encoding import require_finite, strict_json, to_json
-from .hints import hints_of, is_pydantic
+from .hints import hints_of, is_pydantic, writes_aliases
 from .schema import without_strict_formats
 from .trimming import trimmer
 from .types import adapt, describe, load_custom
@@ -81,9 +81,12 @@ def _pydantic_dump(annotation: Any) -> Callable[[Any], bytes] | None:
     seen: list[Any] = []
     if not mentions_pydantic(annotation) or any(get_origin(part) in (Iterable, Iterator) for part in seen):
         return None
+    settings = {writes_aliases(part) for part in seen if hasattr(part, "__pydantic_fields__")}
+    if len(settings) > 1:  # One step cannot write some models by alias and others by name.
+        return None
     import pydantic
 
     try:
-        return functools.partial(pydantic.TypeAdapter(annotation).dump_json, by_alias=True, warnings=False)
+        return functools.partial(pydantic.TypeAdapter(annotation).dump_json, by_alias=all(settings), warnings=False)
     except pydantic.PydanticUserError:  # it also holds something that only msgspec knows
         return None
