@@ -165,6 +165,11 @@ class Exchange(Struct, eq=False):
         return live
 
     @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        """The running loop. Asking the task for it saves a system call."""
+        return self.task.get_loop() if self.task else asyncio.get_running_loop()
+
+    @property
     def owner(self) -> str | None:
         """The id of the user, or None for all callers who have none."""
         return self.user.id if self.user else None

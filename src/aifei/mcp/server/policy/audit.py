@@ -5,6 +5,7 @@ import atexit
 import datetime
 import logging
 import os
+import sys
 import threading
 import time
 from collections import deque
@@ -26,7 +27,25 @@ _log = logging.getLogger("aifei.mcp")
 _PAUSE = 0.1
 _MOST_PENDING = 200_000
 _MOST_DETAIL = 16_384
-_Pending = tuple[float, str | None, str, str | None, str | None, str, float, dict[str, Any] | None]
+_now = datetime.datetime.now
+
+
+class _Line(msgspec.Struct, omit_defaults=True, gc=False):
+    """One line of the log."""
+
+    v: int
+    time: datetime.datetime
+    user: str | None
+    method: str
+    name: str | None
+    upstream: str | None
+    outcome: str
+    ms: float
+    status: int | None = None
+    reason: str | None = None
+    lines: int | None = None  # How many were dropped.
+    arguments: Any = None
+    result: Any = None
 
 
 class Audit(Service):
@@ -40,52 +59,59 @@ class Audit(Service):
             raise ValueError(f"audit_details may hold 'arguments' and 'result', but not {min(unknown)!r}.")
         self._path = None if path is None else os.path.abspath(os.path.expanduser(path))
         self._details = details
-        self._pending: deque[_Pending] = deque()
-        self._unwritten = b""  # What a failed write has left. The next one starts with it.
-        self._dropped = 0
         self._quiet_until = 0.0
-        self._writing = threading.Lock()
-        self._writer: threading.Thread | None = None
+        self._start_empty()
         if self._path:
             self._append(b"")
         elif not _lines.level:
             _lines.setLevel(logging.INFO)  # Otherwise the root logger's level would silently discard every line.
         atexit.register(self._flush)
+        if sys.platform != "win32":  # A forked worker has no writer, and must not repeat its parent's lines.
+            os.register_at_fork(after_in_child=self._start_empty)
+
+    def _start_empty(self) -> None:
+        self._pending: deque[_Line] = deque()
+        self._unwritten = b""  # What a failed write has left. The next one starts with it.
+        self._dropped = 0
+        self._writing = threading.Lock()
+        self._writer: threading.Thread | None = None
 
     def record(self, exchange: Exchange, outcome: str, seconds: float, result: Result | None) -> None:
         """Queue the line of a request."""
         params, entry = exchange.params, exchange.entry
         name = getattr(params, "name", None) or getattr(params, "uri", None)
-        more = self._details_of(params, result) if self._details else None
-        upstream = entry.upstream if entry else None
-        self._add(
-            (time.time(), exchange.owner, exchange.method[:200], name and name[:500], upstream, outcome, seconds, more)
+        line = _Line(
+            FORMAT_VERSION,
+            _now(datetime.UTC),
+            exchange.user.id if exchange.user else None,
+            exchange.method[:200],
+            name and name[:500],
+            entry.upstream if entry else None,
+            outcome,
+            int(seconds * 1e6) / 1000,
         )
+        if "arguments" in self._details:
+            line.arguments = _detail(getattr(params, "arguments", None))
+        if "result" in self._details:
+            line.result = _detail(result)
+        self._add(line)
 
     def record_http(self, request: Request, status: int, reason: str) -> None:
         """Queue the line of an HTTP request that was refused before its message was read."""
-        user, more = request.user.id if request.user else None, {"status": status, "reason": reason[:500]}
-        self._add((time.time(), user, request.method[:200], request.path[:500], None, "refused", 0.0, more))
+        user, method, path = request.user.id if request.user else None, request.method[:200], request.path[:500]
+        self._add(
+            _Line(FORMAT_VERSION, _now(datetime.UTC), user, method, path, None, "refused", 0.0, status, reason[:500])
+        )
 
-    def _details_of(self, params: Any, result: Result | None) -> dict[str, Any]:
-        details: dict[str, Any] = {}
-        for name, value in ("arguments", getattr(params, "arguments", None)), ("result", result):
-            if name in self._details and value is not None:
-                try:
-                    data = to_json(value)
-                    details[name] = msgspec.json.decode(data) if len(data) <= _MOST_DETAIL else f"{len(data)} bytes"
-                except (TypeError, ValueError, RecursionError):
-                    details[name] = "unreadable"
-        return details
-
-    def _add(self, line: _Pending) -> None:
+    def _add(self, line: _Line) -> None:
         if len(self._pending) < _MOST_PENDING:
             self._pending.append(line)
         else:
             self._dropped += 1
-        if self._writer is None or not self._writer.is_alive():
-            self._writer = threading.Thread(target=self._keep_writing, name="aifei-audit", daemon=True)
-            self._writer.start()
+        if self._writer is None:
+            writer = threading.Thread(target=self._keep_writing, name="aifei-audit", daemon=True)
+            writer.start()
+            self._writer = writer
 
     def _keep_writing(self) -> None:
         while True:
@@ -108,8 +134,9 @@ class Audit(Service):
                 batch = [self._pending.popleft() for _ in range(min(len(self._pending), 500))]
                 if self._dropped and not self._pending:
                     dropped, self._dropped = self._dropped, 0
-                    batch.append((time.time(), None, "audit", None, None, "dropped", 0.0, {"lines": dropped}))
-                self._unwritten = b"".join([_encode(*line) for line in batch])
+                    now = _now(datetime.UTC)
+                    batch.append(_Line(FORMAT_VERSION, now, None, "audit", None, None, "dropped", 0.0, lines=dropped))
+                self._unwritten = b"\n".join(map(to_json, batch)) + b"\n"
             if self._path:
                 self._unwritten = self._unwritten[self._append(self._unwritten) :]
             else:
@@ -130,24 +157,10 @@ class Audit(Service):
         await asyncio.to_thread(self._flush)
 
 
-def _encode(
-    when: float,
-    user: str | None,
-    method: str,
-    name: str | None,
-    upstream: str | None,
-    outcome: str,
-    seconds: float,
-    more: dict[str, Any] | None,
-) -> bytes:
-    line = {
-        "v": FORMAT_VERSION,
-        "time": datetime.datetime.fromtimestamp(when, datetime.UTC),
-        "user": user,
-        "method": method,
-        "name": name,
-        "upstream": upstream,
-        "outcome": outcome,
-        "ms": int(seconds * 1e6) / 1000,
-    }
-    return to_json(line | more if more else line) + b"\n"
+def _detail(value: Any) -> Any:
+    """Return arguments or a result as the log shows them. Decoding also removes the line breaks of encoded JSON."""
+    try:
+        data = to_json(value)
+        return msgspec.json.decode(data) if len(data) <= _MOST_DETAIL else f"{len(data)} bytes"
+    except (TypeError, ValueError, RecursionError):
+        return "unreadable"

@@ -1,11 +1,12 @@
 """Prometheus metrics of calls, by name, upstream and outcome."""
 
 import os
-from typing import Any
+from collections.abc import Callable, Iterator
 
 try:
     import prometheus_client
-    from prometheus_client import multiprocess
+    from prometheus_client import core, multiprocess
+    from prometheus_client.registry import Collector
 except ImportError:
     raise ImportError('metrics=True needs the extra "metrics". In a clone, run: pip install ".[metrics]"') from None
 
@@ -17,6 +18,24 @@ from ..routes import Response
 _LABELS = ("server", "method", "name", "upstream", "outcome")
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 1, 5, 30, 120)
 _MOST_SERIES = 10_000
+_SECONDS = "aifei_call_seconds"
+_Observe = Callable[[float], None]
+
+
+class _WithCallCounts(Collector):
+    """Adds `aifei_calls_total` to a registry's metrics. The histogram has those counts, so no call pays for them."""
+
+    def __init__(self, inner: Collector) -> None:
+        self._inner = inner
+
+    def collect(self) -> Iterator[core.Metric]:
+        calls = core.CounterMetricFamily("aifei_calls", "Calls and refusals.")
+        for metric in self._inner.collect():
+            for sample in metric.samples:
+                if sample.name == f"{_SECONDS}_count":
+                    calls.add_sample("aifei_calls_total", sample.labels, sample.value)
+            yield metric
+        yield calls
 
 
 class Metrics:
@@ -29,28 +48,24 @@ class Metrics:
     def __init__(self, server_name: str) -> None:
         self._server_name = server_name
         self._registry = registry = prometheus_client.CollectorRegistry()
-        self._calls = prometheus_client.Counter("aifei_calls", "Calls and refusals.", _LABELS, registry=registry)
         self._seconds = prometheus_client.Histogram(
-            "aifei_call_seconds", "How long calls took.", _LABELS, registry=registry, buckets=_BUCKETS
+            _SECONDS, "How long calls took.", _LABELS, registry=registry, buckets=_BUCKETS
         )
         self._http_refusals = prometheus_client.Counter(
             "aifei_http_refusals", "Requests that were refused by status.", ("server", "status"), registry=registry
         )
-        self._series: dict[tuple[str, str, str | None, str], tuple[Any, Any]] = {}
+        self._series: dict[tuple[str, str, str | None, str], _Observe] = {}
 
     def record(self, exchange: Exchange, outcome: str, seconds: float, result: Result | None) -> None:
         """Count one request."""
         method, entry = exchange.method if exchange.method in ASKING_METHODS else "other", exchange.entry
         key = (method, entry.name, entry.upstream, outcome) if entry else (method, "", "", outcome)
-        count, observe = self._series.get(key) or self._add_series(*key)
-        count()
-        observe(seconds)
+        (self._series.get(key) or self._add_series(*key))(seconds)
 
-    def _add_series(self, method: str, name: str, upstream: str | None, outcome: str) -> tuple[Any, Any]:
+    def _add_series(self, method: str, name: str, upstream: str | None, outcome: str) -> _Observe:
         name = name if len(self._series) < _MOST_SERIES else ""  # An upstream may invent names without end.
         labels = self._server_name, method, name, upstream or "", outcome
-        series = self._calls.labels(*labels).inc, self._seconds.labels(*labels).observe
-        return self._series.setdefault((method, name, upstream, outcome), series)
+        return self._series.setdefault((method, name, upstream, outcome), self._seconds.labels(*labels).observe)
 
     def record_http(self, request: Request, status: int, reason: str) -> None:
         """Count an HTTP request that was refused before its message was read."""
@@ -61,5 +76,5 @@ class Metrics:
         registry = self._registry
         if os.environ.get("PROMETHEUS_MULTIPROC_DIR"):
             multiprocess.MultiProcessCollector(registry := prometheus_client.CollectorRegistry())  # type: ignore[no-untyped-call]
-        text = prometheus_client.generate_latest(registry)
+        text = prometheus_client.generate_latest(_WithCallCounts(registry))
         return Response(text, content_type=prometheus_client.CONTENT_TYPE_LATEST)

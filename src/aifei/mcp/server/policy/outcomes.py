@@ -40,8 +40,9 @@ class Outcomes:
                 raise
             finally:
                 if is_call or (outcome == "refused" and exchange.parent is None):
+                    seconds = time.perf_counter() - started
                     for record in recorders:
-                        record(exchange, exchange.outcome or outcome, time.perf_counter() - started, result)
+                        record(exchange, exchange.outcome or outcome, seconds, result)
 
         return run
 

@@ -49,8 +49,8 @@ class RateLimits:
             return await cluster.backend.increment(used, 1, self._state_ttl) == 1
 
         async def run(exchange: Exchange) -> Result:
-            window, passed = divmod(time.time(), seconds)
-            counter = f"{start}{int(window)}:{exchange.owner!r}"
+            now = time.time()
+            counter = f"{start}{int(now // seconds)}:{exchange.owner!r}"
             if exchange.method == "completion/complete":  # Typing must not use up the calls that it prepares.
                 counter += ":completion"
             state = exchange.call.params.request_state if exchange.call else None
@@ -58,7 +58,7 @@ class RateLimits:
                 await cluster.backend.increment(counter, 1, seconds) > most
             ):
                 exchange.outcome = "rate_limited"
-                wait = math.ceil(seconds - passed)
+                wait = math.ceil(seconds - now % seconds)
                 raise ToolError(f"Too many calls: {what} allows {rate} (rate_limit). Try again in {wait} s.")
             return await rest(exchange)
 

@@ -4,6 +4,8 @@ import asyncio
 import contextvars
 from collections.abc import Callable
 
+from msgspec import Struct
+
 from ...protocol.errors import ToolError
 from ..catalog.entry import Entry
 from ..core.exchange import Exchange, Result
@@ -12,13 +14,14 @@ from ..core.methods import Handler
 _TICK = 0.05
 
 
-class _Clock:
+class _Clock(Struct, eq=False):
     """The time that one call has left. It stands still while the call waits for the client's answer."""
 
-    __slots__ = ("_left", "_questions", "_task", "ends", "expired")
-
-    def __init__(self, task: asyncio.Task[Result], ends: float) -> None:
-        self._task, self.ends, self.expired, self._questions = task, ends, False, 0
+    _task: asyncio.Task[Result]
+    ends: float
+    expired: bool = False
+    _questions: int = 0
+    _left: float = 0
 
     def on_wait(self, waiting: bool) -> None:
         self._questions += 1 if waiting else -1
@@ -50,7 +53,7 @@ class Timeouts:
             return rest
 
         async def run(exchange: Exchange) -> Result:
-            loop = asyncio.get_running_loop()
+            loop = exchange.loop
             task = asyncio.current_task(loop)
             assert task is not None
             if (clocks := self._running.get(loop)) is None:
