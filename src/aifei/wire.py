@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping
+from logging import DEBUG
 from typing import Any
 
 import msgspec
@@ -20,7 +21,7 @@ _HARMLESS_HEADER = r"(?i)accept|content-(type|length)|host|user-agent|mcp-(proto
 
 def enabled() -> bool:
     """Tell whether to call `trace`. Only a level that is set on this very logger counts, since messages hold data."""
-    return _log.level == logging.DEBUG
+    return _log.level == DEBUG
 
 
 def trace(direction: str, peer: object, data: bytes, headers: Mapping[str, str] | None = None) -> None:

@@ -60,6 +60,11 @@ class BadMessage(RpcError):
         self.id = id
 
 
+class _Success(Struct, tag_field="jsonrpc", tag="2.0", gc=False):
+    id: RequestId
+    result: Any
+
+
 class _Id(Struct):
     id: RequestId | None = None
 
@@ -124,7 +129,7 @@ def notification(method: str, params: Any = None) -> bytes:
 
 def success(id: RequestId, result: Any) -> bytes:
     """Encode a response with a result."""
-    return to_json({"jsonrpc": "2.0", "id": id, "result": result})
+    return to_json(_Success(id, result))
 
 
 def failure(id: RequestId | None, error: RpcError) -> bytes:

@@ -89,7 +89,7 @@ class Entry:
         """Whether it can be listed. Descriptions are made late, and one that fails must not spoil the listing."""
         try:
             to_json(self.description)
-            return self.listing is not types.TOOLS or self.mirrors is not None
+            return self.mirrors is not None
         except Exception:
             logging.getLogger("aifei.mcp").exception("%r cannot be described, and is left out", self.name)
             return False
@@ -97,7 +97,7 @@ class Entry:
     @cached_property
     def mirrors(self) -> headers.Mirrors:
         """The arguments of a tool that stateless HTTP repeats in headers."""
-        return headers.find_mirrors(self.description.input_schema)
+        return headers.find_mirrors(self.description.input_schema) if self.listing is types.TOOLS else {}
 
 
 def as_words(given: str | Iterable[str]) -> frozenset[str]:

@@ -138,11 +138,12 @@ class ToolEntry(FunctionEntry):
 
     async def run(self, exchange: Exchange, ctx: Context | None) -> Result:
         """Check the arguments, call the function, and wrap what it returns."""
+        function = self.function
         try:
-            arguments = self.function.bind(exchange.params.arguments)
+            arguments = function.bind(exchange.params.arguments)
         except ArgumentError as error:
             raise ToolError(f"Invalid arguments for {self.name}: {error}") from None
-        value = await self._start(arguments, ctx)
+        value = await (function.function(**arguments) if function.is_direct else self._start(arguments, ctx))
         if type(value) is str and self.output is None:
             return {"content": [TextContent(value)]}
         return tool_result(self._wrap(value), exchange.version)

@@ -41,7 +41,8 @@ class Invoker:
     def invoke(self, entry: Entry, exchange: Exchange) -> Awaitable[Result]:
         """Run an entry for a request. A tool's failure is an error result; all others raise `RpcError`."""
         exchange.entry = entry
-        self._check(entry, exchange)
+        if entry.scopes or entry.task or (exchange.mirrored and entry.mirrors):
+            self._check(entry, exchange)
         policies = self._pipeline.policies
         if entry.wrapped is None or entry.wrapped[0] is not policies:
             entry.wrapped = policies, self._wrap(entry)
@@ -49,8 +50,7 @@ class Invoker:
 
     def _check(self, entry: Entry, exchange: Exchange) -> None:
         """Refuse a request that may not use this entry. Each round of a call's questions passes this."""
-        if entry.scopes:
-            check_scopes(entry, exchange)
+        check_scopes(entry, exchange)
         if exchange.method == "tools/call":
             if exchange.mirrored and entry.mirrors:
                 check_mirrored_arguments(exchange, entry.mirrors)
@@ -65,11 +65,11 @@ class Invoker:
 
     def _wrap(self, entry: Entry) -> Handler:
         handler = self.limited(entry, self._run)
-        return handler if handler == self._run else functools.partial(_with_error_results, handler)
+        return handler if handler == self._run else _with_error_results(handler)
 
     async def _run(self, exchange: Exchange) -> Result:
         entry: Entry = exchange.entry
-        if exchange.mode is Mode.DETACHED:
+        if exchange.call and exchange.mode is Mode.DETACHED:
             exchange.call.check_round = functools.partial(self._check, entry)
             await self._entrance.prepare(exchange, entry)
         ran_before, exchange.ran = exchange.ran, True
@@ -89,9 +89,13 @@ class Invoker:
             return failure_result(error, exchange)
 
 
-async def _with_error_results(handler: Handler, exchange: Exchange) -> Result:
+def _with_error_results(handler: Handler) -> Handler:
     """Let a policy fail a call just as its handler would."""
-    try:
-        return await handler(exchange)
-    except ToolError as error:
-        return failure_result(error, exchange)
+
+    async def run(exchange: Exchange) -> Result:
+        try:
+            return await handler(exchange)
+        except ToolError as error:
+            return failure_result(error, exchange)
+
+    return run

@@ -11,7 +11,7 @@ from ...protocol import messages, types
 from ...protocol.errors import INVALID_PARAMS, RpcError, resource_not_found
 from ..context import Contexts
 from ..core.exchange import Exchange, Result
-from ..core.methods import Method
+from ..core.methods import Handler, Method
 from ..core.params import CallParams, CompleteParams, ListParams, ReadParams, check_uris
 from ..limits import unavailable
 from .catalog import Catalog
@@ -67,8 +67,8 @@ class Uses:
     def methods(self) -> list[Method]:
         """Return this part of the method table."""
         return [
-            Method("tools/call", functools.partial(self._call, "tools"), CallParams, capability="tools"),
-            Method("prompts/get", functools.partial(self._call, "prompts"), CallParams, capability="prompts"),
+            Method("tools/call", self._caller_of("tools"), CallParams, capability="tools"),
+            Method("prompts/get", self._caller_of("prompts"), CallParams, capability="prompts"),
             Method("resources/read", self._read, ReadParams, capability="resources", cacheable=True),
             Method("completion/complete", self._complete, CompleteParams, capability="completions"),
         ]
@@ -78,10 +78,15 @@ class Uses:
         kind, params = exchange.method.partition("/")[0], exchange.params
         return self._catalog.peek(kind, params.uri if kind == "resources" else params.name, exchange)
 
-    def _call(self, kind: str, exchange: Exchange) -> Awaitable[Result]:
-        if entry := self._catalog.peek(kind, exchange.params.name, exchange):
-            return self._invoker.invoke(entry, exchange)
-        return self._find_and_call(kind, exchange)
+    def _caller_of(self, kind: str) -> Handler:
+        catalog, invoker = self._catalog, self._invoker
+
+        def call(exchange: Exchange) -> Awaitable[Result]:
+            if entry := catalog.peek(kind, exchange.params.name, exchange):
+                return invoker.invoke(entry, exchange)
+            return self._find_and_call(kind, exchange)
+
+        return call
 
     async def _find_and_call(self, kind: str, exchange: Exchange) -> Result:
         return await self._invoker.invoke(await self._named(kind, exchange.params.name, exchange), exchange)

@@ -11,9 +11,11 @@ from ...protocol.versions import HANDSHAKE_VERSIONS
 from .exchange import Exchange
 from .identity import Request
 from .methods import ANY_OTHER, Method
-from .params import NO_META, Params
+from .params import Params
 
 _decode_params = msgspec.json.Decoder(Params).decode
+_HANDSHAKE_HEADERS = {version.encode() for version in HANDSHAKE_VERSIONS}
+_NAMED_BY = {method: "task_id" if field == "taskId" else field for method, field in headers.NAMED_BY.items()}
 
 
 class Admission:
@@ -21,12 +23,12 @@ class Admission:
 
     def __init__(self, methods: Mapping[str, Method], versions: Sequence[str]) -> None:
         self._methods, self._versions = methods, versions
-        self._stateless_versions = [version for version in versions if version not in HANDSHAKE_VERSIONS]
+        # Each stateless revision, with the form that it has in a header.
+        self._stateless = {version: version.encode() for version in versions if version not in HANDSHAKE_VERSIONS}
 
     def admit(self, exchange: Exchange) -> Method:
         """Fill in the exchange's parameters and revision, and return its method. Raises `RpcError`."""
-        name, channel = exchange.method, exchange.channel
-        method, invalid = self._methods.get(name) or self._methods.get(ANY_OTHER), None
+        method, invalid = self._methods.get(exchange.method) or self._methods.get(ANY_OTHER), None
         try:
             try:
                 params = exchange.params = (method.decode if method else _decode_params)(exchange.raw)
@@ -35,53 +37,61 @@ class Admission:
         except messages.UNREADABLE as error:
             raise RpcError(INVALID_PARAMS, f"Invalid params: {error}") from None
 
-        meta = exchange.meta = params.meta or NO_META
-        sent = None if channel.persistent else exchange.request  # Only streamable HTTP mirrors into headers.
-        announced = sent.raw.get(b"mcp-protocol-version", b"").decode("latin-1") if sent else ""
-        agreed = channel.session.version if channel.session else ""
-        if meta.version is not None:
-            stateless = meta.version != agreed
+        session = exchange.channel.session
+        sent = None if exchange.channel.persistent else exchange.request  # Only streamable HTTP mirrors into headers.
+        if params.meta:
+            exchange.meta = params.meta
+        if (version := exchange.meta.version) is not None:
+            stateless = session is None or version != session.version
         else:
-            stateless = bool(announced) and announced not in HANDSHAKE_VERSIONS and name != "initialize"
+            announced = sent and sent.raw.get(b"mcp-protocol-version")
+            stateless = bool(announced) and announced not in _HANDSHAKE_HEADERS and exchange.method != "initialize"
 
-        if stateless and self._stateless_versions:
-            if meta.version is None or meta.capabilities is None:
-                missing = messages.VERSION_KEY if meta.version is None else messages.CAPABILITIES_KEY
-                raise RpcError(INVALID_PARAMS, f"Invalid params: _meta lacks {missing}")
-            if sent and announced != meta.version:
-                headers.check(sent.headers, "mcp-protocol-version", meta.version)
-            if meta.version not in self._stateless_versions:
-                raise unsupported_version(meta.version, self._versions)
-            if sent:
-                _check_mirrors(sent, name, params)
-                exchange.mirrored = True
-            exchange.stateless, exchange.version = True, meta.version
-        elif agreed:
-            exchange.version, exchange.session = agreed, channel.session
-            if agreed not in self._versions:
-                raise unsupported_version(agreed, self._versions)
-        elif name != "initialize" and not channel.persistent:
-            raise RpcError(INVALID_REQUEST, "Bad request: no Mcp-Session-Id header. Send initialize first.")
-        elif name not in ("initialize", "ping") and method and (method.handshake or self._stateless_versions):
-            raise RpcError(INVALID_PARAMS, f"Send initialize first, or put {messages.VERSION_KEY} in _meta.")
-
-        if method is None or not (method.stateless if exchange.stateless else method.handshake):
-            raise RpcError(METHOD_NOT_FOUND, f"Method not found: {name[:200]}")
+        if stateless and self._stateless:
+            self._check_stateless(exchange, sent, params)
+            served = method and method.stateless
+        else:
+            if session and session.version:
+                exchange.version, exchange.session = session.version, session
+                if session.version not in self._versions:
+                    raise unsupported_version(session.version, self._versions)
+            else:
+                self._check_before_handshake(exchange, method)
+            served = method and method.handshake
+        if not (method and served):
+            raise RpcError(METHOD_NOT_FOUND, f"Method not found: {exchange.method[:200]}")
         if invalid:
             raise RpcError(INVALID_PARAMS, f"Invalid params: {invalid}")
         return method
 
+    def _check_stateless(self, exchange: Exchange, sent: Request | None, params: Any) -> None:
+        """Check `_meta` and the headers that mirror the body. One that repeats its value as it is needs no decoding."""
+        version = exchange.meta.version
+        if version is None or exchange.meta.capabilities is None:
+            missing = messages.VERSION_KEY if version is None else messages.CAPABILITIES_KEY
+            raise RpcError(INVALID_PARAMS, f"Invalid params: _meta lacks {missing}")
+        known = self._stateless.get(version)
+        if sent and sent.raw.get(b"mcp-protocol-version", b"") != known:
+            headers.check(sent.headers, "mcp-protocol-version", version)
+        if known is None:
+            raise unsupported_version(version, self._versions)
+        if sent:
+            if sent.raw.get(b"mcp-method") != exchange.method.encode():
+                headers.check(sent.headers, "mcp-method", exchange.method)
+            name = getattr(params, field, None) if (field := _NAMED_BY.get(exchange.method)) else None
+            if name is not None and not (
+                sent.raw.get(b"mcp-name") == name.encode() and name.isascii() and name.isidentifier()
+            ):
+                headers.check(sent.headers, "mcp-name", name)
+            exchange.mirrored = True
+        exchange.stateless, exchange.version = True, version
 
-def _check_mirrors(sent: Request, method: str, params: Any) -> None:
-    if sent.raw.get(b"mcp-method") != method.encode():
-        headers.check(sent.headers, "mcp-method", method)
-    if field := headers.NAMED_BY.get(method):
-        target = getattr(params, "task_id" if field == "taskId" else field, None)
-        # A plain name that stands in the header as it is needs no decoding.
-        if target is not None and not (
-            sent.raw.get(b"mcp-name") == target.encode() and target.isascii() and target.isidentifier()
-        ):
-            headers.check(sent.headers, "mcp-name", target)
+    def _check_before_handshake(self, exchange: Exchange, method: Method | None) -> None:
+        name = exchange.method
+        if name != "initialize" and not exchange.channel.persistent:
+            raise RpcError(INVALID_REQUEST, "Bad request: no Mcp-Session-Id header. Send initialize first.")
+        if name not in ("initialize", "ping") and method and (method.handshake or self._stateless):
+            raise RpcError(INVALID_PARAMS, f"Send initialize first, or put {messages.VERSION_KEY} in _meta.")
 
 
 def check_mirrored_arguments(exchange: Exchange, mirrors: headers.Mirrors) -> None:

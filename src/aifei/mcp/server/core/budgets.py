@@ -18,7 +18,7 @@ class Budgets:
     """One `Budget` for each limit that users share."""
 
     def __init__(self, limits: Limits) -> None:
-        self._has_users = False
+        self.has_users = False
         self.calls = Budget(self, limits, "max_calls", "calls in flight")
         self.uploads = Budget(self, limits, "max_uploads", "bytes of requests in flight")
         self.replies = Budget(self, limits, "max_unread", "bytes of replies that are not being read")
@@ -33,8 +33,8 @@ class Budgets:
     def account(self, owner: str | None) -> str | None:
         """Return the name to count an owner under. Once any user has called, those with none get one user's share."""
         if owner is None:
-            return "" if self._has_users else None
-        self._has_users = True
+            return "" if self.has_users else None
+        self.has_users = True
         return owner
 
 

@@ -50,10 +50,15 @@ class Dispatcher:
 
     def decode(self, data: bytes) -> messages.Message | list[msgspec.Raw]:
         """Read what a client has sent. Raises `BadMessage`, also if it is so wide that it would hold up others."""
-        if has_more_values(data, most := self._limits.max_values):
+        if len(data) > (most := self._limits.max_values) and has_more_values(data, most):
             problem = f"Invalid request: a message has at most {most} values (Limits.max_values)"
             raise messages.BadMessage(INVALID_REQUEST, problem, messages.id_at_start(data))
         return messages.decode(data)
+
+    def _count(self, owner: str | None) -> Claim:
+        if len(self.running) >= self._limits.max_calls:
+            raise self.budgets.calls.refusal()
+        return self.budgets.calls.claim(owner, 1)
 
     def release(self, exchange: Exchange) -> None:
         """Stop counting a request as a call in flight."""
@@ -103,19 +108,19 @@ class Dispatcher:
 
     async def answer(self, exchange: Exchange) -> bytes | None:
         """Return the encoded reply to a request, or None if the client cancelled it."""
-        task = exchange.task = exchange.task or asyncio.current_task()
+        if (task := exchange.task) is None:
+            task = exchange.task = asyncio.current_task()
         if session := exchange.channel.session:
             session.running[exchange.id] = exchange
-        method, budgets, owner = None, self.budgets, exchange.owner
-        current_user.set(budgets.account(owner))
+        method, budgets, owner = None, self.budgets, exchange.user.id if exchange.user else None
+        if owner is not None or budgets.has_users or current_user.get() is not None:
+            current_user.set(budgets.account(owner))
         try:
             if not self.accepting:
                 raise unavailable("The server is shutting down.")
             if budgets.replies.shares.used and not budgets.replies.fits(owner):
                 raise budgets.replies.refusal()
-            if (count := len(self.running)) >= self._limits.max_calls:
-                raise budgets.calls.refusal()
-            self.running[exchange] = None if count < self._uncounted else budgets.calls.claim(owner, 1)
+            self.running[exchange] = None if len(self.running) < self._uncounted else self._count(owner)
             method = self._admit(exchange)
             result = await method.run(exchange)
             if exchange.stateless:

@@ -94,6 +94,8 @@ class Request:
 class HeaderMap(Mapping[str, str]):
     """Headers, found by a name in any case. A value is decoded only when it is read."""
 
+    __slots__ = ("_raw",)
+
     def __init__(self, raw: dict[bytes, bytes]) -> None:
         self._raw = raw
 

@@ -1,8 +1,9 @@
 """The stage that makes an OpenTelemetry span for each request."""
 
+import sys
 from collections.abc import Awaitable
 
-from ....telemetry import tracer
+from ....telemetry import TRACE_API, tracer
 from ...protocol import tracing
 from ..core.exchange import Exchange, Result
 from ..core.methods import Handler, Method
@@ -21,6 +22,6 @@ def trace_requests(method: Method, rest: Handler) -> Handler:
             return result
 
     def run(exchange: Exchange) -> Awaitable[Result]:
-        return traced(exchange) if tracer() else rest(exchange)
+        return traced(exchange) if TRACE_API in sys.modules and tracer() else rest(exchange)
 
     return run

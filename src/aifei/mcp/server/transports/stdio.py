@@ -62,6 +62,7 @@ class _Stdio(asyncio.Protocol):
         self._connector, self._lifecycle, self._limits = connector, lifecycle, limits
         self._lines = LineReader(limits.max_message)
         self._input: asyncio.ReadTransport | None = None
+        self._widened = False
 
     async def serve(self, wire_in: int, wire_out: int) -> None:
         loop = self._loop = asyncio.get_running_loop()
@@ -115,7 +116,8 @@ class _Stdio(asyncio.Protocol):
 
     def _write_pipe(self, data: bytes) -> None:
         if not self._output.is_closing():
-            if len(data) > _USUAL_PIPE:
+            if len(data) > _USUAL_PIPE and not self._widened:
+                self._widened = True
                 _widen(self._wire_out)
             self._output.write(data)
 

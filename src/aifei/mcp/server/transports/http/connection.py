@@ -61,13 +61,13 @@ class HttpConnection(asyncio.Protocol):
             "client": client[:2] if isinstance(client, tuple) else None,
             "server": server[:2] if isinstance(server, tuple) else (server, None),
         }
-        self._parser: RequestParser | None = RequestParser(self, self._where)
+        self._parser = RequestParser(self, self._where)
         if not self.pool.add(self):
-            self._refuse(BadRequest(503, "The server has too many connections (Limits.max_connections)."))
+            self.on_error(BadRequest(503, "The server has too many connections (Limits.max_connections)."))
 
     def connection_lost(self, error: Exception | None) -> None:
         """Drop the requests that have not started. The running one learns that its client has left."""
-        self.lost, self._parser = True, None
+        self.lost = True
         self.pool.connections.discard(self)
         self._stop_parsing(broken_body())
         while len(self._replies) > 1:
@@ -78,27 +78,21 @@ class HttpConnection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         """Parse what has arrived, and start a request that is next."""
         self._silent = 0.0
+        if not self._parsing:
+            return
         if len(data) <= _PIECE and not self._reading_paused:
-            self._parse(data)
-            if len(self._replies) > _MOST_QUEUED or self._arriving:
+            self._parser.feed(data)
+            if self._arriving or len(self._replies) > _MOST_QUEUED:
                 self.read_on()
-        elif self._parsing:
+        else:
             self._unparsed += data
             self.read_on()
-
-    def _parse(self, data: bytes) -> None:
-        if self._parsing and self._parser:
-            try:
-                self._parser.feed(data)
-            except BadRequest as error:
-                if self._parsing:  # What follows a last request is of no concern.
-                    self._refuse(error)
 
     def read_on(self) -> None:
         """Parse the bytes that were held back while there is room for them, and pause or resume reading to match."""
         data, start = self._unparsed, 0
-        while not (full := self._is_full()) and start < len(data):
-            self._parse(data[start : start + _PIECE])
+        while not (full := self._is_full()) and self._parsing and start < len(data):
+            self._parser.feed(data[start : start + _PIECE])
             start += _PIECE
         self._unparsed = data[start:] if self._parsing else b""
         if self.half_closed:
@@ -135,34 +129,34 @@ class HttpConnection(asyncio.Protocol):
             self._arriving.failure, self._arriving.last, self._arriving = failure, True, None
         self._wake()
 
-    def on_request(self, request: SocketRequest) -> None:
+    def on_request(self, request: SocketRequest, body: bytes, complete: bool) -> None:
         """Queue a request, and start it if it is the first."""
-        if self._parsing:
-            reply = self._arriving = SocketReply(request, self._monitor)
-            reply.connection, reply.last = self, not request.keep_alive
-            self._replies.append(reply)
-            if len(self._replies) == 1 and not self._writing_paused:
-                self._start(reply)
+        if not self._parsing:
+            return
+        if complete and request.keep_alive and len(body) <= self._small:
+            reply = SocketReply(request, self._monitor, connection=self, unread=body, body=body, complete=True)
+        else:
+            reply = self._arriving = SocketReply(request, self._monitor, connection=self, last=not request.keep_alive)
+            self.on_body(body, complete)
+        if not (self._replies or self._writing_paused):
+            self._start(reply)
+        self._replies.append(reply)
 
-    def on_body(self, part: bytes) -> None:
+    def on_body(self, part: bytes, complete: bool) -> None:
         """Keep a part of a body until it is asked for."""
-        if reply := self._arriving:
-            if reply.unread and type(reply.unread) is bytes:
-                reply.unread = bytearray(reply.unread)  # A body in very many tiny chunks is then no slower for it.
-            reply.unread += part
-            if self._waiters:
-                self._wake()
-
-    def on_end(self) -> None:
-        """Take note that a request has arrived whole."""
-        if reply := self._arriving:
+        if (reply := self._arriving) is None:
+            return
+        if part and reply.unread and type(reply.unread) is bytes:
+            reply.unread = bytearray(reply.unread)  # A body in very many tiny parts is then no slower for it.
+        reply.unread += part
+        if complete:
             reply.complete, self._arriving = True, None
-            if len(reply.unread) <= self._small:
+            if len(reply.unread) <= self._small and not reply.asked_for:
                 reply.body = bytes(reply.unread)
             if reply.last:
                 self._parsing = False
-            if self._waiters:
-                self._wake()
+        if self._waiters:
+            self._wake()
 
     def _start(self, reply: SocketReply) -> None:
         # Each request has a context of its own, since one connection of a proxy carries the requests of many users.
@@ -201,8 +195,10 @@ class HttpConnection(asyncio.Protocol):
             self._close()
         self.read_on()
 
-    def _refuse(self, error: BadRequest) -> None:
+    def on_error(self, error: BadRequest) -> None:
         """Answer bytes that are no request, after the requests that came before them."""
+        if not self._parsing:  # What follows a last request is of no concern.
+            return
         if self._arriving is None:
             self._refusal = error
         self._stop_parsing(broken_body(error.reason))
@@ -242,15 +238,15 @@ class HttpConnection(asyncio.Protocol):
 
     def write(self, data: bytes) -> None:
         """Send bytes. Small writes wait for the end of the loop's turn, which saves a sixth of a small call."""
-        if len(self._held) + len(data) > _MOST_HELD:
-            self.flush()
-            self._held = data
-            self.flush()
-        elif self._held:
-            self._held += data
-        else:
+        if not self._held and len(data) <= _MOST_HELD:
             self._held = data
             self.pool.flush_soon(self)
+        elif len(self._held) + len(data) <= _MOST_HELD:
+            self._held += data
+        else:
+            self.flush()
+            self._held = data
+            self.flush()
 
     def flush(self) -> None:
         """Send the bytes that were held back, unless the client has left."""

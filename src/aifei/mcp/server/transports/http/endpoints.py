@@ -4,7 +4,7 @@ from codecs import BOM_UTF8
 
 from msgspec import UNSET
 
-from ....protocol import errors, messages
+from ....protocol import errors
 from ....protocol.errors import INVALID_REQUEST, RpcError
 from ....protocol.versions import BATCH_VERSION, FIRST_STATELESS, HANDSHAKE_VERSIONS, SUPPORTED_VERSIONS
 from ...auth.access import Access
@@ -62,17 +62,16 @@ class Endpoints:
         if not (dispatcher.accepting or dispatcher.running):  # Until then, an answer may still finish a call.
             raise unavailable("The server is shutting down.")
         message = dispatcher.decode(body.removeprefix(BOM_UTF8))
-        opening = type(message) is messages.Message and message.method == "initialize"
-        if not opening and request.raw.get(b"mcp-protocol-version") != _STATELESS:
+        method = None if isinstance(message, list) else message.method
+        if method != "initialize" and request.raw.get(b"mcp-protocol-version") != _STATELESS:
             reply.session = await self._session(request)
-        if isinstance(message, list) or message.method is None or message.id is UNSET:
+        if method is None or isinstance(message, list) or message.id is UNSET:
             data = await dispatcher.receive(message, reply, request, request.user)
             await reply.finish(200 if data else 202, data or b"")
             return
-        exchange = reply.exchange = Exchange(
-            message.id, message.method, message.params, reply, request, request.user, reply.task
-        )
-        if message.method == "subscriptions/listen":
+        exchange = Exchange(message.id, method, message.params, reply, request, request.user, reply.task)
+        reply.exchange = exchange
+        if method == "subscriptions/listen":
             with self._streams.keeping(reply):
                 data = await dispatcher.answer(exchange)
         else:
@@ -81,11 +80,11 @@ class Endpoints:
             await reply.write(b"", more=False)
             reply.release()
         elif exchange.error:
-            if opening and reply.session and reply.session.stored:  # Its client will never learn its id.
+            if method == "initialize" and reply.session and reply.session.stored:  # Its client will never learn its id.
                 await self._sessions.delete(str(reply.session.id))
             await reply.finish(status_of(exchange.error, reply, self._access, exchange), data)
         else:
-            if opening and reply.session and reply.session.id:
+            if method == "initialize" and reply.session and reply.session.id:
                 reply.headers.append((b"mcp-session-id", reply.session.id.encode()))
             await reply.finish(200, data)
 

@@ -5,11 +5,13 @@ from typing import Any, Protocol
 from urllib.parse import unquote
 
 import httptools
+from msgspec import Struct
 
 from ...core.errors import Headers
 from ...core.identity import Request, merge_headers
 
 MAX_HEAD = 64 * 1024
+_HALF_HEAD = MAX_HEAD // 2
 
 
 class BadRequest(Exception):
@@ -20,31 +22,29 @@ class BadRequest(Exception):
         self.status, self.reason = status, reason
 
 
+class _Address(Struct):
+    """What most requests of a connection have in common: their target, and the `where` of their scopes."""
+
+    target: bytes
+    path: str
+    where: Mapping[str, Any]
+
+
 class SocketRequest(Request):
     """A request to our own socket. Its ASGI scope is made only if somebody asks for it."""
 
-    __slots__ = ("_pairs", "_target", "_where", "keep_alive", "version")
+    __slots__ = ("_address", "keep_alive", "version")
 
-    def __init__(
-        self,
-        method: str,
-        path: str,
-        target: bytes,
-        version: str,
-        pairs: Headers,
-        raw: dict[bytes, bytes],
-        keep_alive: bool,
-        where: Mapping[str, Any],
-    ) -> None:
-        self.method, self.path, self.raw, self.user = method, path, raw, None
+    def __init__(self, method: str, raw: dict[bytes, bytes], version: str, keep_alive: bool, address: _Address) -> None:
+        self.method, self.raw, self.user = method, raw, None
         self.version, self.keep_alive = version, keep_alive
-        self._target, self._pairs, self._where = target, pairs, where
+        self.path, self._address = address.path, address
 
     @property
     def scope(self) -> MutableMapping[str, Any]:
         """The scope that an ASGI server would give."""
         if not hasattr(self, "_scope"):
-            raw_path, _, query = self._target.partition(b"?")
+            raw_path, _, query = self._address.target.partition(b"?")
             self._scope = {
                 "type": "http",
                 "asgi": {"version": "3.0"},
@@ -54,60 +54,68 @@ class SocketRequest(Request):
                 "raw_path": raw_path,
                 "query_string": query,
                 "root_path": "",
-                "headers": self._pairs,
+                "headers": list(self.raw.items()),
                 "state": {},
-                **self._where,
+                **self._address.where,
             }
         return self._scope
 
 
 class Receiver(Protocol):
-    """Is told of each request as it arrives."""
+    """Is told of each request as it arrives. `complete` says that nothing more of that request follows."""
 
-    def on_request(self, request: SocketRequest) -> None:
-        """Take a request whose head is complete."""
+    def on_request(self, request: SocketRequest, body: bytes, complete: bool) -> None:
+        """Take a request, with as much of its body as came with its head."""
 
-    def on_body(self, part: bytes) -> None:
-        """Take a part of that request's body."""
+    def on_body(self, part: bytes, complete: bool) -> None:
+        """Take a further part of that request's body."""
 
-    def on_end(self) -> None:
-        """Take note that this request is complete."""
+    def on_error(self, error: BadRequest) -> None:
+        """Take note that the bytes are no request. Nothing more may be fed to the parser."""
 
 
 class RequestParser:
     """Parses the requests of one connection. `where` has the `scheme`, `client` and `server` of their scopes.
 
-    The methods whose names start with `on_` are the callbacks of httptools.
+    The names that start with `on_` are the callbacks of httptools.
     """
 
     def __init__(self, receiver: Receiver, where: Mapping[str, Any]) -> None:
-        self._receiver, self._where = receiver, where
-        self._parser = httptools.HttpRequestParser(self)
+        self._receiver, self._address = receiver, _Address(b"/", "/", where)
         self._target = b""
-        self._pairs: Headers = []
-        self._unused = 0  # Bytes received since a request head or a part of a body was last completed.
-        self._last_path = (b"/", "/")  # Most connections ask for one target again and again.
+        self._headers: dict[bytes, bytes] = {}
+        self._repeated: Headers = []  # The headers whose names are in `_headers` already.
+        self._request: SocketRequest | None = None  # Its head is complete, and the receiver has not been told yet.
+        self._parts: list[bytes] = []  # The parts of a body that the receiver has not been given yet.
+        self._unused = 0  # Bytes received since the receiver was last given anything.
         self._again = b""  # The head of a request that offered an upgrade, without that offer.
+        self.on_body = self._parts.append
+        self._parser = httptools.HttpRequestParser(self)
 
     def feed(self, data: bytes) -> None:
-        """Parse more bytes. Raises `BadRequest`."""
+        """Parse more bytes, and pass on all that they bring."""
         self._unused += len(data)
         while True:
             try:
                 self._parser.feed_data(data)
-                break
             except httptools.HttpParserUpgrade as upgrade:
-                # The parser takes the body for another protocol. We decline the offer, as RFC 9110 7.8 allows.
                 if not self._again:
-                    raise BadRequest(505, "This server speaks HTTP/1.1.") from None
+                    return self._receiver.on_error(BadRequest(505, "This server speaks HTTP/1.1."))
+                # The parser takes the body for another protocol. We decline the offer, as RFC 9110 7.8 allows.
                 data, self._again = self._again + data[upgrade.args[0] :], b""
                 self._parser = httptools.HttpRequestParser(self)
             except httptools.HttpParserCallbackError as error:
-                raise error.__context__ or error from None
+                if not isinstance(error.__context__, BadRequest):
+                    raise
+                return self._receiver.on_error(error.__context__)
             except httptools.HttpParserError as error:
-                raise BadRequest(400, f"This is not valid HTTP/1.1: {error}") from None
-        if self._unused > MAX_HEAD:
-            raise _head_too_large()
+                return self._receiver.on_error(BadRequest(400, f"This is not valid HTTP/1.1: {error}"))
+            else:
+                break
+        if self._request or self._parts:
+            self._pass_on(False)
+        elif self._unused > MAX_HEAD:
+            self._receiver.on_error(_head_too_large())
 
     def on_url(self, part: bytes) -> None:
         """Take a part of the request's target."""
@@ -115,48 +123,63 @@ class RequestParser:
 
     def on_header(self, name: bytes, value: bytes) -> None:
         """Take a header. A trailer arrives here too, and is dropped with the end of its request."""
-        self._pairs.append((name.lower(), value.rstrip()))
+        if (name := name.lower()) in self._headers:
+            self._repeated.append((name, value.rstrip()))
+        else:
+            self._headers[name] = value.rstrip()
 
     def on_headers_complete(self) -> None:
-        """Check a head, and pass its request on."""
-        parser, target, pairs = self._parser, self._target, self._pairs
-        # `_unused` also counts what follows the head in its last piece, so it only says when to measure.
-        if self._unused > MAX_HEAD // 2 and _head_size(target, pairs) > MAX_HEAD:
-            raise _head_too_large()
-        self._target, self._pairs, self._unused = b"", [], 0
-        method, version = parser.get_method().decode(), parser.get_http_version()
-        if parser.should_upgrade():
-            self._decline_upgrade(method, target, version, pairs)
-            return
-        raw = dict(pairs)
-        if len(raw) < len(pairs) or version != "1.1" or b"host" not in raw or b"transfer-encoding" in raw:
-            raw = _check_unusual(version, pairs)
-        known, path = self._last_path
-        if target != known:
+        """Check a head, and make its request."""
+        parser, target, raw = self._parser, self._target, self._headers
+        self._target, self._headers = b"", {}
+        method, version, keep_alive = (
+            parser.get_method().decode(),
+            parser.get_http_version(),
+            parser.should_keep_alive(),
+        )
+        if (
+            self._repeated
+            or self._unused > _HALF_HEAD  # It counts a part of the body too, so it only says when to measure.
+            or version != "1.1"
+            or b"host" not in raw
+            or b"transfer-encoding" in raw
+            or parser.should_upgrade()
+        ):
+            pairs, self._repeated = [*raw.items(), *self._repeated], []
+            if _head_size(target, pairs) > MAX_HEAD:
+                raise _head_too_large()
+            if parser.should_upgrade():
+                return self._decline_upgrade(method, target, version, pairs)
+            raw, keep_alive = _check_unusual(version, pairs), keep_alive and version == "1.1"
+        if target != self._address.target:
             if not target.startswith(b"/") and target != b"*":
                 target = _origin_form(target, raw)
             path = unquote(target.partition(b"?")[0].decode(errors="replace"))
-            self._last_path = target, path
-        keep_alive = version == "1.1" and parser.should_keep_alive()
-        self._receiver.on_request(SocketRequest(method, path, target, version, pairs, raw, keep_alive, self._where))
+            self._address = _Address(target, path, self._address.where)
+        self._request = SocketRequest(method, raw, version, keep_alive, self._address)
 
     def _decline_upgrade(self, method: str, target: bytes, version: str, pairs: Headers) -> None:
         if method == "CONNECT":
             raise BadRequest(501, "This server is not a proxy.")
+        self._unused = 0
         lines = [b"%b: %b\r\n" % pair for pair in pairs if pair[0] != b"upgrade"]
         self._again = b"%b %b HTTP/%b\r\n%b\r\n" % (method.encode(), target, version.encode(), b"".join(lines))
 
-    def on_body(self, part: bytes) -> None:
-        """Pass on a part of the body."""
-        self._unused = 0
-        self._receiver.on_body(part)
-
     def on_message_complete(self) -> None:
         """Pass on the end of the request."""
-        if self._pairs:
-            self._pairs = []
+        if self._headers:
+            self._headers, self._repeated = {}, []
         if not self._again:
-            self._receiver.on_end()
+            self._pass_on(True)
+
+    def _pass_on(self, complete: bool) -> None:
+        request, body = self._request, b"".join(self._parts)
+        self._request, self._unused = None, 0
+        self._parts.clear()
+        if request:
+            self._receiver.on_request(request, body, complete)
+        else:
+            self._receiver.on_body(body, complete)
 
 
 def _head_size(target: bytes, pairs: Headers) -> int:

@@ -32,6 +32,8 @@ class ReplyMonitor:
     def __init__(self, loop: asyncio.AbstractEventLoop, limits: Limits, budgets: Budgets) -> None:
         self.loop, self.limits, self.budgets = loop, limits, budgets
         self.replies: set[Reply] = set()
+        self.done: asyncio.Future[None] = loop.create_future()  # Is awaited where there is nothing to wait for.
+        self.done.set_result(None)
         self._ticking = False
 
     def add(self, reply: "Reply") -> None:
@@ -84,6 +86,10 @@ class Reply(Struct, eq=False):
     async def send_whole(self, status: int, body: bytes, json: bool) -> None:
         """Send a complete response with `headers`, the body's length, and the media type of JSON if `json` is set."""
         raise NotImplementedError
+
+    def send_at_once(self, body: bytes) -> bool:
+        """Send a small JSON body with the status 200, or return False to leave that to `send_whole`."""
+        return False
 
     async def send_head(self, headers: Headers) -> None:
         """Begin a response of unknown length, with the status 200."""
@@ -238,6 +244,8 @@ class Reply(Struct, eq=False):
         if self.gone or self._write_lock or self._held or len(data) > SMALL:
             return self._finish_slowly(status, data)
         self.gone = True
+        if status == 200 and data and self.send_at_once(data):
+            return self.monitor.done
         return self.send_whole(status, data, data != b"")
 
     async def _finish_slowly(self, status: int, data: bytes) -> None:

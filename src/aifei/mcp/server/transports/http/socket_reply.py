@@ -54,20 +54,30 @@ class SocketReply(Reply, eq=False):
         """Whether the client speaks HTTP/1.1. An older one knows neither chunks nor interim responses."""
         return getattr(self.request, "version", "") == "1.1"
 
+    def send_at_once(self, body: bytes) -> bool:
+        """Send the usual response to a small call, which needs no further header and no wait."""
+        if self.headers or self.last or not self.complete:
+            return False
+        connection, self.ended = self.connection, True
+        connection.write(_PLAIN_JSON % (connection.pool.date, len(body), body))
+        return True
+
     async def send_whole(self, status: int, body: bytes, json: bool) -> None:
         """Send a complete response."""
         connection, self.ended = self.connection, True
         if not self.complete:  # The rest of the body may be long in coming, or never come.
             self.last = True
-        if status == 200 and json and not (self.headers or self.last) and len(body) < _NOT_COPIED:
-            connection.write(_PLAIN_JSON % (connection.pool.date, len(body), body))
+        headers = [(b"content-type", b"application/json")] if json else []
+        if status not in (204, 304):
+            headers.append((b"content-length", b"%d" % len(body)))
+        head = encode_head(status, connection.pool.date, headers + self.headers, self.last)
+        if self.request.method == "HEAD":
+            connection.write(head)
+        elif len(body) < _NOT_COPIED:
+            connection.write(head + body)
         else:
-            headers = [(b"content-type", b"application/json")] if json else []
-            if status not in (204, 304):
-                headers.append((b"content-length", b"%d" % len(body)))
-            connection.write(encode_head(status, connection.pool.date, headers + self.headers, self.last))
-            if body and self.request.method != "HEAD":
-                connection.write(body)
+            connection.write(head)
+            connection.write(body)
         if len(body) > SMALL:  # The response is in memory until the client has read it, so it has to count so long.
             await connection.drain()
 
