@@ -7,7 +7,10 @@ from pathlib import Path
 
 
 def write_atomically(file: Path, data: bytes, *, keep_mode: bool = False) -> None:
-    """Only its owner can read the new file, unless `keep_mode` gives it the old one's permissions."""
+    """Replace or create a file. Raises OSError, and then the old file is unchanged.
+
+    Only its owner can read the new file, unless `keep_mode` gives it the old one's permissions.
+    """
     descriptor, draft = tempfile.mkstemp(dir=file.parent, prefix=file.name, suffix=".tmp")
     try:
         with open(descriptor, "wb") as stream:

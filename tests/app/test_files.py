@@ -315,7 +315,7 @@ def test_the_examples_load(file):
 
 def test_every_key_is_in_the_manual():
     from aifei.app import schema
-    from aifei.app.binding import camel, fields_of, is_section
+    from aifei.app.sections import camel, fields_of, is_section
 
     manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text("utf-8")
     sections = [each for each in vars(schema).values() if is_section(each) and each is not schema.LimitsConfig]

@@ -12,9 +12,9 @@ import pytest
 from aifei import ConfigError, ai, bridge, mcp
 from aifei.ai.settings import Settings
 from aifei.app import schema
-from aifei.app.binding import camel, fields_of, is_section
 from aifei.app.remotes import make_auth
 from aifei.app.schema import guard, remotes, server
+from aifei.app.sections import camel, fields_of, is_section
 from aifei.mcp import Client, RpcError, User
 from aifei.mcp.client.options import Options
 from aifei.mcp.server.extensions.apps import UiOptions
@@ -180,7 +180,7 @@ def test_an_empty_allow_names_both_readings(load, value):
         ("mcp: {servers: {s: {url: 'http://h', auth: {type: workload}}}}", "needs `issuer`"),
         ("mcp: {servers: {s: {command: x, tools: {a: {fixd: {}}}}}}", "tools.a.fixd: unknown key; .*fixed"),
         ("mcp: {server: {auth: {users: {a: t, b: t}}}}", r"users\.b\.token: is also the token of 'a'"),
-        ("mcp: {server: {auth: {users: {a: {token: '${T:-}'}}}}}", r"users\.a: needs `token`"),
+        ("mcp: {server: {auth: {users: {a: {scopes: x}}}}}", r"users\.a: needs `token`"),
         ("mcp: {server: {auth: {token: t, users: {a: u}}}}", "needs either"),
         ("mcp: {server: {auth: {login: {provider: github, clientId: a, clientSecret: b}}}}", "who may log in"),
         ("mcp: {server: {search: mini}}", "no embedding model is named 'mini'"),

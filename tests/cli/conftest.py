@@ -17,10 +17,11 @@ AIFEI = [sys.executable, "-m", "aifei"]
 
 
 @pytest.fixture(autouse=True)
-def private_folder(tmp_path, monkeypatch):
+def private_folder(tmp_path, tmp_path_factory, monkeypatch):
     """No test sees the real home, and each finds peer.py in its folder."""
     monkeypatch.chdir(tmp_path)
     shutil.copy(PEER, tmp_path)
+    monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("tmp")))  # A killed command cannot remove its files.
     for name in ("HOME", "USERPROFILE", "XDG_CONFIG_HOME", "APPDATA"):
         monkeypatch.setenv(name, str(tmp_path / "home"))
     for name in [name for name in os.environ if name.startswith("AIFEI_")]:

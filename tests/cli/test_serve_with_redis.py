@@ -121,9 +121,9 @@ async def test_users_are_removed_while_redis_is_down(redis, key):
 async def test_a_file_that_was_missing_is_noticed_when_it_appears():
     configure()
     async with on_a_port("app.yml", "--reload") as (process, url):
-        configure(server="auth: {users: {cy: '${file:cy.token}'}}")
+        configure(server="auth: {users: {cy: c}}, instructions: '${file:about.txt}'")
         await expect(process.stderr, "not reloaded")
-        Path("cy.token").write_text("c\n")
+        Path("about.txt").write_text("Add.\n")
         async with asyncio.timeout(15):
             assert "not reloaded" not in (await expect(process.stderr, "(?m)^reloaded")).string
         async with Client.http(f"{url}/mcp", headers=bearer("c")) as cy:

@@ -5,20 +5,20 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from aifei.app.binding import Section, fields_of
 from aifei.app.schema import Config
+from aifei.app.sections import Entry, Section, fields_of
 from aifei.app.templates import Template
 
 _READ_ONCE = ("env_file", "private_key_file", "openapi")  # The keys that name a file whose content is a setting.
 
 
-def stamps(files: Iterable[Path]) -> dict[Path, tuple[int, int, int]]:
-    """Return, for each file that exists, a value that changes when it is written or replaced."""
-    found = {}
+def stamps(files: Iterable[Path]) -> dict[Path, tuple[int, ...]]:
+    """Return, for each file that exists, a value that changes when it is written, replaced or made unreadable."""
+    found: dict[Path, tuple[int, ...]] = {}
     for file in files:
         with contextlib.suppress(OSError, ValueError):
             status = file.stat()
-            found[file] = status.st_mtime_ns, status.st_size, status.st_ino
+            found[file] = status.st_mtime_ns, status.st_size, status.st_ino, status.st_mode
     return found
 
 
@@ -33,7 +33,7 @@ def fingerprint(value: Any, *, but: Collection[str] = ()) -> Any:
     """Return a setting as plain data, without the lines that it came from and without a section's keys in `but`."""
     if isinstance(value, Section):
         fields = {field: fingerprint(getattr(value, field)) for field in fields_of(type(value)) if field not in but}
-        return fields, stamps(_named_files(value))
+        return fields, stamps(_named_files(value)), isinstance(value, Entry) and bool(value.problem)
     if isinstance(value, dict):
         return {key: fingerprint(inner) for key, inner in value.items()}
     return value.parts if isinstance(value, Template) else value

@@ -2,15 +2,17 @@
 
 import logging
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from aifei.app.binding import Binder, Map, Section, folder_of, merge, normalise
+from aifei.app.binding import Binder, Map, merge, normalise
 from aifei.app.hosts import HostServer, find, read_servers
 from aifei.app.overrides import apply_overrides
 from aifei.app.schema import Config
-from aifei.documents import ConfigError, Pairs, Text, read
+from aifei.app.schema.checks import check_known
+from aifei.app.variables import folder_of
+from aifei.documents import ConfigError, Pairs, Text, is_yaml, read
 from aifei.spelling import suggest
 
 _log = logging.getLogger("aifei.app")
@@ -68,7 +70,7 @@ def _layer(file: Path, prefix: str, environ: Mapping[str, str]) -> tuple[Map, bo
     tree = Map()
     tree.origin = origin
     ours = find(document, prefix)
-    if ours is None and document and file.suffix.lower() in (".json", ".jsonc", ".toml"):
+    if ours is None and document and not is_yaml(file):
         servers = read_servers(document, file, f"{prefix}.mcp.servers", environ)
         if servers is not None:
             tree["mcp"] = Map(servers=servers)
@@ -117,18 +119,13 @@ def _settle_command(server: Map) -> None:
 
 
 def _check_names(config: Config) -> None:
-    def check(section: Section, field: str, kind: str, known: Collection[str]) -> None:
-        value = getattr(section, field) or []
-        for name in [value] if isinstance(value, str) else value:
-            if name not in known and "${" not in name:
-                raise section.error(field, f"no {kind} is named {name!r}; {suggest(name, known)}")
-
+    """Raise unless each model, server and agent that a key names is there."""
     servers = config.mcp.servers
-    check(config, "default", "model", config.models)
-    check(config.embedding, "default", "embedding model", config.embedding.models)
+    check_known(config, "default", "model", config.models)
+    check_known(config.embedding, "default", "embedding model", config.embedding.models)
     for agent in config.agents.values():
-        check(agent, "model", "model", config.models)
-        check(agent, "tools", "server", servers)
+        check_known(agent, "model", "model", config.models)
+        check_known(agent, "tools", "server", servers)
         for name in agent.talents:
             if not (name in servers or name.rpartition("/")[0] in servers or os.path.isabs(name) or "${" in name):
                 nearest = suggest(name.rpartition("/")[0] or name, servers)
@@ -136,6 +133,6 @@ def _check_names(config: Config) -> None:
         if not (agent.model or config.default or len(config.models) == 1):
             raise agent.error("", "needs `model`, since there is no `default`")
     if server := config.mcp.server:
-        check(server, "expose", "server or agent", [*servers, *config.agents])
+        check_known(server, "expose", "server or agent", [*servers, *config.agents])
         for name in servers.keys() & config.agents.keys() & set(server.expose):
             raise server.error("expose", f"{name!r} is both a server and an agent; rename one")

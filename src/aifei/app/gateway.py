@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from aifei.app import remotes
-from aifei.app.binding import camel, fields_of
 from aifei.app.changes import files_under, fingerprint, stamps
 from aifei.app.guards import Authorize, lost_access, make_guard, make_proxy, rights_changed
 from aifei.app.parts import Parts
 from aifei.app.schema import Config, RemoteConfig, ServerConfig
+from aifei.app.sections import camel, fields_of
 from aifei.app.servers import limits_of, make_server
 from aifei.concurrency import spawn
 from aifei.mcp import Mount, RpcError
@@ -57,6 +57,8 @@ class Gateway:
 
     def __init__(self, entry: ServerConfig, parts: Parts, authorize: Authorize | None) -> None:
         entry.require_variables()
+        if entry.auth:  # Only a server that is running goes on without its token.
+            entry.auth.require_variables()
         self._first, self._first_embedder = entry, _embedder(parts.config)
         self._served = Offering(entry, make_guard(entry, entry.auth) if entry.auth else None)
         self._logins: Any = None

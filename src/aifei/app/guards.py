@@ -1,6 +1,7 @@
 """From `ai.mcp.server.auth` to the `authorize` of a server."""
 
 import hashlib
+import logging
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,18 +12,32 @@ from aifei.app.schema.guard import ProxyConfig
 if TYPE_CHECKING:
     from aifei.mcp import OAuthProxy, User
 
+_log = logging.getLogger("aifei.app")
+
+_NEEDS_TOKEN = "This server needs its bearer token."
+
 Authorize = Callable[[Any], Any]
 
 
 def make_guard(server: ServerConfig, guard: GuardConfig) -> Authorize:
-    """Return the `authorize` that `guard` describes. Raises `ConfigError` if its class refuses a setting."""
+    """Return the `authorize` that `guard` describes. A token that is missing admits nobody, and is logged.
+
+    Raises `ConfigError` if any other setting is missing, or is refused.
+    """
     from aifei import mcp
 
+    if guard.token and guard.problem:
+        _log.warning("nobody is admitted: %s", guard.problem)
+        return _bearers({}, _NEEDS_TOKEN)
+    guard.require_variables()
+    for name, user in guard.enabled_users.items():
+        if user.problem:
+            _log.warning("the user %r is not admitted: %s", name, user.problem)
     with guard.blamed():
         if guard.token:
             return token_guard(guard.token)
         if guard.users is not None:
-            tokens = {user.token or "": named_user(guard, name) for name, user in guard.enabled_users.items()}
+            tokens = {user.token or "": named_user(guard, name) for name, user in guard.admitted_users.items()}
             return _bearers(tokens, "This server needs the bearer token of one of its users.")
         if guard.function:
             function: Authorize = guard.function.function()
@@ -56,7 +71,7 @@ def named_user(guard: GuardConfig, name: str) -> "User":
 
 def token_guard(token: str) -> Authorize:
     """Return an `authorize` that admits the bearers of one token, and names no user."""
-    return _bearers({token: True}, "This server needs its bearer token.")
+    return _bearers({token: True}, _NEEDS_TOKEN)
 
 
 def _bearers(verdicts: Mapping[str, Any], refusal: str) -> Authorize:
@@ -76,8 +91,8 @@ def _bearers(verdicts: Mapping[str, Any], refusal: str) -> Authorize:
 
 
 def lost_access(old: GuardConfig | None, new: GuardConfig | None) -> list[str]:
-    """Return the named users who were removed or disabled, or whose token was replaced."""
-    before, after = old.enabled_users if old else {}, new.enabled_users if new else {}
+    """Return the named users who were removed or disabled, or whose token was replaced or is gone."""
+    before, after = old.admitted_users if old else {}, new.admitted_users if new else {}
     return [name for name, user in before.items() if name not in after or after[name].token != user.token]
 
 
@@ -85,4 +100,5 @@ def rights_changed(old: GuardConfig | None, new: GuardConfig | None) -> bool:
     """Tell whether a caller who is still admitted may now have other scopes or claims."""
     if not (old and new) or old.users is None or new.users is None:
         return bool(fingerprint(old) != fingerprint(new))
-    return any(named_user(old, name) != named_user(new, name) for name in old.users.keys() & new.users.keys())
+    staying = old.admitted_users.keys() & new.admitted_users.keys()
+    return any(named_user(old, name) != named_user(new, name) for name in staying)

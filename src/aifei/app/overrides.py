@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, get_args, get_origin
 
-from aifei.app.binding import DOCUMENTS, TEXTS, Section, fields_of, is_section, merge, normalise, spellings_of, squash
+from aifei.app.binding import merge, normalise
+from aifei.app.sections import DOCUMENTS, TEXTS, Section, fields_of, is_section, spellings_of, squash
 from aifei.documents import ConfigError, Pairs, Text, parse_yaml
 from aifei.spelling import suggest
 

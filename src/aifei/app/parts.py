@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from aifei.app import remotes
-from aifei.app.binding import Entry
 from aifei.app.changes import fingerprint
 from aifei.app.schema import AgentConfig, Config, RemoteConfig
 from aifei.app.schema.remotes import RULES
+from aifei.app.sections import Entry
 from aifei.app.templates import UserValues, for_each_user, varies
 from aifei.documents import ConfigError
 from aifei.spelling import suggest

@@ -76,10 +76,10 @@ class App:
     def _checked(self, parts: Parts) -> Parts:
         config = parts.config
         for name, model in config.models.items():
-            if model.has_variables and not model.fallback:
+            if not (model.problem or model.fallback):
                 parts.model(name)  # This checks its dialect.
         for name, embedder in config.embedding.models.items():
-            if embedder.has_variables:
+            if not embedder.problem:
                 parts.embedding(name)
         if self._authorize and config.mcp.server and config.mcp.server.auth:
             raise config.mcp.server.error("auth", "cannot be used together with authorize=")

@@ -17,7 +17,7 @@ _JSON_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", in
 
 
 def branches(schema: Any) -> list[dict[str, Any]]:
-    """The alternatives of a schema, each with what they have in common."""
+    """Return the alternatives of a schema, each with what they have in common."""
     if not isinstance(schema, dict):
         return [{}]
     for key in ("anyOf", "oneOf", "allOf"):
@@ -28,7 +28,7 @@ def branches(schema: Any) -> list[dict[str, Any]]:
 
 
 def choices_of(schema: Any) -> list[Any]:
-    """The values that a schema lists, if it allows no others but null."""
+    """Return the values that a schema lists, if it allows no others but null."""
     choices: list[Any] = []
     for branch in branches(schema):
         listed = [branch["const"]] if "const" in branch else branch.get("enum")
@@ -40,7 +40,7 @@ def choices_of(schema: Any) -> list[Any]:
 
 
 def types_of(schema: Any) -> list[str]:
-    """The JSON types that a schema names; none if it takes any."""
+    """Return the JSON types that a schema names, or none if it takes any."""
     names: list[str] = []
     for branch in branches(schema):
         named = branch.get("type") or [_JSON_TYPES.get(type(value), "null") for value in choices_of(branch)]
@@ -56,7 +56,7 @@ def items_of(schema: Any) -> Any:
 
 
 def parameters_of(schema: Any) -> tuple[dict[str, dict[str, Any]], list[str]]:
-    """An object schema's properties and required names. A peer wrote it, so any part may have the wrong shape."""
+    """Return an object schema's properties and required names. A peer wrote it, so any part may be malformed."""
     schema = inline_refs(schema) if isinstance(schema, dict) else {}
     properties, required = schema.get("properties"), schema.get("required")
     return (
@@ -76,7 +76,7 @@ def schema_of_prompt(prompt: Prompt) -> dict[str, Any]:
 
 
 def convert(text: str, schema: Any) -> Any:
-    """One typed word as a value. Raises ValueError."""
+    """Return a typed word as a value of the schema's type. Raises ValueError if it is none."""
     types = types_of(schema)
     if types and set(types) <= {"string", "null"}:
         return text
@@ -92,7 +92,7 @@ def convert(text: str, schema: Any) -> Any:
     if "boolean" in types and text.lower() in SWITCHES:
         return SWITCHES[text.lower()]
     for name, pattern, number in ("integer", r"[-+]?\d+", int), ("number", r"[-+]?(\d+\.?|\d*\.\d+)", float):
-        if name in types and re.fullmatch(pattern, text):  # as people type them: 007, +1, .5
+        if name in types and re.fullmatch(pattern, text):  # People also type 007, +1 and .5.
             return number(text)
     if "array" in types and not text.lstrip().startswith("["):
         return [convert(text, items_of(schema))]

@@ -113,6 +113,8 @@ def _problems(app: App) -> list[str]:
                 build(name)
             except (ConfigError, ImportError) as error:
                 problems.append(str(error))
+    if (own := app.config.mcp.server) and own.auth:
+        problems += [user.problem for user in own.auth.enabled_users.values() if user.problem]
     if app.model_names or app.embedding_names:
         from aifei.ai.base import missing_extra
 

@@ -33,13 +33,13 @@ def show(block: object, folder: Path, name: str, end: str = "\n") -> None:
 
 
 def _save(data: bytes, mime_type: str | None, folder: Path, name: str) -> None:
-    """The server chose the name, so it is made harmless, and no file is ever replaced."""
+    """Save bytes as a new file. The server chose the name, so it is made harmless."""
     import mimetypes
 
     stem = re.sub(r"\W+", "-", name.rpartition(".")[0] or name).strip("-")[:60] or "content"
     suffix = mimetypes.guess_extension((mime_type or "").partition(";")[0]) or ".bin"
     if not re.match(r"(image|audio|video|font)/|application/(pdf|zip|gzip)", mime_type or ""):
-        suffix = ".bin"  # not conftest.py, say
+        suffix = ".bin"  # A file such as conftest.py could be run by accident.
     folder.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):
         path = folder / f"{stem}{f'-{number}' * (number > 1)}{suffix}"

@@ -8,6 +8,7 @@ from typing import Any
 
 import filelock
 
+from aifei import concurrency
 from aifei.ai import (
     Agent,
     AgentError,
@@ -42,6 +43,8 @@ def reserved(file: Path | None) -> Iterator[None]:
 class Dialogue:
     """One person's conversation with an agent. With a `file` it is loaded from there, and saved at each step.
 
+    With `ask_first` the person is asked about each call that the agent's own `approve` allows.
+
     Raises Misuse if the file holds something else.
     """
 
@@ -49,7 +52,9 @@ class Dialogue:
         self._agent, self._attrs, self._file = agent, attrs, file
         self._always: set[tuple[str | None, str]] = set()
         self._must_ask = False  # The agent's own rule wants a person to decide on the call that was just shown.
-        agent.approve = self._approve if ask_first else None
+        self._own_approve = agent.approve
+        if ask_first:
+            agent.approve = self._approve
         try:
             saved = file.read_text("utf-8-sig") if file and file.exists() else ""
             self.conversation = Conversation.from_json(saved) if saved.strip() else Conversation()
@@ -128,6 +133,8 @@ class Dialogue:
             write_atomically(self._file, self.conversation.to_json().encode(), keep_mode=True)
 
     async def _approve(self, tool: FunctionTool, arguments: dict[str, Any]) -> bool:
+        if self._own_approve and await concurrency.call(self._own_approve, tool, arguments) is not True:
+            return False
         if not self._must_ask and (tool.read_only or (tool.source, tool.name) in self._always):
             return True
         if not sys.stdin.isatty():

@@ -41,6 +41,10 @@ def install(
     only_print: bool,
 ) -> None:
     """Add a server to another host's configuration."""
+    if not (
+        file or only_print
+    ):  # A variable that is meant for the server, such as HOME, must not move the host's file.
+        file = hosts.file_of(host)
     os.environ.update(variables(env))  # A Python target is imported once here, and may need them for that.
     found = resolve(target, header)
     if not found.entry:
@@ -51,9 +55,8 @@ def install(
         name = re.sub(r"[^A-Za-z0-9_-]", "-", name)
     if only_print and host == "codex":
         return click.echo(toml_edit.table(section, name, entry), nl=False)
-    if only_print:
+    if only_print or not file:
         return write_json({section: {name: entry}})
-    file = file or hosts.file_of(host)
     hosts.add_entry(file, section, name, entry, force)
     note(f"{name} in {file}; restart {host} to use it", "installed", "green")
 

@@ -95,7 +95,7 @@ def _show_server(server: dict[str, Any]) -> None:
 
 
 def _show_summary(text: str | None, indent: int) -> None:
-    """The first paragraph. The rest is written for models, and --json has it."""
+    """Write a description's first paragraph. The rest is written for models, and --json has it."""
     if text and text.strip():
         write_line((one_line(text.strip().split("\n\n")[0]), ""), indent=indent)
 

@@ -24,12 +24,12 @@ _reading: asyncio.Future[bytes] | None = None
 
 
 def is_reading() -> bool:
-    """Whether an interrupted question still waits for a line, which only `ask` can then get."""
+    """Tell whether an interrupted question still waits for a line, which only `ask` can then get."""
     return _reading is not None
 
 
 async def ask(question: str) -> str:
-    """The next line. Raises EOFError."""
+    """Show a question, and return the next line of input. Raises EOFError."""
     global _reading
     show_progress(None)
     click.echo(click.style(one_line(question), bold=True) + " " * bool(question), sys.stderr, nl=False)
@@ -45,7 +45,7 @@ async def ask(question: str) -> str:
 
 
 async def choose(question: str, *choices: str) -> str:
-    """One of the choices, by its name or first letter. An empty line is the first."""
+    """Ask until a choice is typed, by its name or first letter, and return it. An empty line picks the first."""
     hint = "/".join([choices[0].capitalize(), *choices[1:]])
     while True:
         answer = (await ask(f"{question} [{hint}]")).strip().lower()

@@ -32,6 +32,6 @@ def read(uri: str, output: Path, as_json: bool, verbose: bool, **where: Any) -> 
     result = run(work())
     if as_json:
         return write_json({"contents": result.contents})
-    is_copy = len(result.contents) == 1 and not stdout().isatty()  # as in `> file`, which gets not a byte more
+    is_copy = len(result.contents) == 1 and not stdout().isatty()  # With `> file`, no line break may be added.
     for part in result.contents:
         show(part, output, uri, end="" if is_copy else "\n")

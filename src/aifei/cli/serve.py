@@ -24,6 +24,7 @@ from aifei.app.schema import Config, ServerConfig
 from aifei.cli import report, start_trace, verbose_option
 from aifei.cli.targets import Target, import_server, resolve, target_options
 from aifei.cli.terminal import Misuse, note
+from aifei.cli.workers import python_files, stop_on_signals, supervise
 
 if TYPE_CHECKING:
     from aifei.mcp import Server
@@ -149,6 +150,7 @@ def _hosting(options: dict[str, Any], *, is_local: bool, reload: bool, verbose: 
 @contextlib.contextmanager
 def _shared_metrics() -> Iterator[None]:
     """Give the workers a folder in which their metrics add up. prometheus_client looks for it when it is imported."""
+    stop_on_signals()
     with tempfile.TemporaryDirectory(prefix="aifei-metrics-", dir=os.environ.get(_METRICS_FOLDER) or None) as folder:
         os.environ[_METRICS_FOLDER] = folder
         yield
@@ -180,19 +182,19 @@ def _serve_http(
     with listen() as sock:
         if serves_here:
             return run(sock=sock)
-        from aifei.cli.workers import supervise
-
+        stop_on_signals()
         supervise(_work, (where, hosting, sock), hosting.workers, _watcher(target, where) if restarts else None)
 
 
 def _watcher(target: Target, where: dict[str, Any]) -> Callable[[], object]:
     """Return a function whose value changes when the target has to be restarted."""
-    from aifei.cli.workers import watched_files
+    own = target.app.files if target.app else [target.file] if target.entry and target.file else None
 
-    if not target.entry:
-        return partial(watched_files, target)
-    files = target.app.files if target.app else [target.file] if target.file else None
-    watch = partial(watched_files, target) if files is None else partial(stamps, files)
+    def watch() -> object:
+        return stamps(own or python_files(target.folder))
+
+    if not target.entry:  # A Python file can be tried only by running it.
+        return watch
     return when_usable(watch, lambda: build_server(resolve(**where)), note)
 
 
@@ -255,14 +257,9 @@ def build_server(target: Target) -> "Server":
 
 def _expose_all(target: Target, config: Config) -> None:
     """Serve every server of another host's file. One that cannot be used is named, and does not stop the others."""
-    usable, problems = [], []
-    for name, entry in config.mcp.servers.items():
-        try:
-            if not entry.disabled:
-                entry.require_variables()
-                usable.append(name)
-        except ConfigError as error:
-            problems.append(f"{name} is left out: {error}")
+    enabled = {name: entry for name, entry in config.mcp.servers.items() if not entry.disabled}
+    usable = [name for name, entry in enabled.items() if not entry.problem]
+    problems = [f"{name} is left out: {entry.problem}" for name, entry in enabled.items() if entry.problem]
     if not usable:
         raise ConfigError("; ".join(problems) or f"{target.file} exposes nothing, since it has no enabled server")
     for problem in problems:

@@ -36,7 +36,7 @@ def run(work: Coroutine[Any, Any, T], runner: asyncio.Runner | None = None) -> T
     async def guarded() -> T:
         task = asyncio.current_task()
         assert task
-        with contextlib.suppress(NotImplementedError):  # Windows
+        with contextlib.suppress(NotImplementedError):  # Windows has no such handlers.
             task.get_loop().add_signal_handler(signal.SIGTERM, task.cancel)
         return await work
 

@@ -19,10 +19,11 @@ import click
 import msgspec
 
 from aifei.app import App, ConfigError
-from aifei.app.binding import Command, Place, split_command
+from aifei.app.binding import split_command
 from aifei.app.imports import import_file
 from aifei.app.registry import default_file
 from aifei.app.schema import Config, RemoteConfig
+from aifei.app.sections import Command, Place
 from aifei.cli.terminal import Misuse, note
 from aifei.mcp.protocol.versions import SUPPORTED_VERSIONS
 from aifei.spelling import suggest
@@ -30,7 +31,7 @@ from aifei.spelling import suggest
 if TYPE_CHECKING:
     from aifei.mcp import Server, User
 
-_FILE = re.compile(r"(?i)(.+\.(py|ya?ml|jsonc?|toml))(?::(.+))?")
+_FILE = re.compile(r"(?i)(.+\.(py|ya?ml|jsonc?|toml|code-workspace))(?::(.+))?")
 # These programs run another one, whose name is among their arguments.
 _LAUNCHER = re.compile(
     r"(?i)npx|bunx|pnpm|yarn|npm|uvx?|pipx|node|bun|deno|tsx|python.*|py|java|dotnet|go|docker|podman|(ba)?sh|cmd"
@@ -143,7 +144,7 @@ def _named_user(target: Target, name: str) -> "User":
         raise Misuse("--user needs a TARGET that is a configuration with ai.mcp.server.auth.users")
     if name not in own.auth.enabled_users:
         raise Misuse(f"no user is named {name!r}; {suggest(name, own.auth.enabled_users)}")
-    own.require_variables()
+    own.auth.enabled_users[name].require_variables()
     return named_user(own.auth, name)
 
 

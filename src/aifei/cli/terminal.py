@@ -14,7 +14,7 @@ import click
 
 # Control characters but tab and newline, the marks that reorder text, and halves of surrogate pairs.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_progress: str | None = None  # the message of the bar that is showing
+_progress: str | None = None  # This is the message of the bar that is showing.
 
 
 class Failure(click.ClickException):
@@ -36,7 +36,7 @@ class Unreachable(click.ClickException):
 
 
 def safe(text: str) -> str:
-    """Text with its control characters spelled out, in a way that also keeps JSON valid."""
+    """Return text with its control characters spelled out, in a way that also keeps JSON valid."""
     return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text.replace("\r\n", "\n"))
 
 
@@ -46,13 +46,13 @@ def one_line(text: str) -> str:
 
 
 def stdout() -> TextIO:
-    """The real one: `sys.stdout` points at stderr while a server of the user's runs in this process."""
+    """Return the real stdout. `sys.stdout` points at stderr while a server of the user's runs in this process."""
     assert sys.__stdout__
     return sys.__stdout__
 
 
 def write(text: str, end: str = "\n") -> None:
-    """Data: exact in a pipe or a file, and safe on a terminal."""
+    """Write data to stdout: exactly to a pipe or a file, and made safe to a terminal."""
     show_progress(None)
     stream, end = stdout(), "" if text.endswith("\n") else end
     if stream.isatty():
@@ -70,7 +70,7 @@ def write_json(value: Any) -> None:
 
 
 def write_line(*parts: tuple[str, str], indent: int = 0, hang: int = 0) -> None:
-    """One line of a report, from (text, style) pairs. A terminal gets it styled, and wrapped at its indent."""
+    """Write a line of a report from (text, style) pairs. A terminal gets it styled, and wrapped at its indent."""
     if not stdout().isatty():
         return write(" " * indent + "".join(safe(text) for text, _ in parts))
     room = max(min(shutil.get_terminal_size().columns, 120) - indent - hang, 10)
@@ -110,7 +110,7 @@ def _styled(text: str, style: str) -> str:
 
 
 def note(text: str, label: str = "", colour: str | None = None) -> None:
-    """A line for the person, not for the pipe."""
+    """Write a remark to stderr, under a label in a colour."""
     show_progress(None)
     lead = click.style(f"{one_line(label)}: ", fg=colour, bold=True) if label else ""
     click.echo(lead + click.style(safe(text), dim=not colour), sys.stderr)
@@ -130,6 +130,7 @@ def show_progress(done: float | None, total: float | None = None, message: str |
             if share is None
             else f"{click.style('━' * round(share * 20), 'cyan')}{'·' * (20 - round(share * 20))} {share:4.0%}"
         )
-        click.echo(f"\r\x1b[K\x1b[?7l{bar} {_progress}\x1b[?7h", sys.stderr, nl=False)  # ?7l: cut, do not wrap
+        # The code ?7l makes the terminal cut a long line short, since a wrapped one could not be drawn over.
+        click.echo(f"\r\x1b[K\x1b[?7l{bar} {_progress}\x1b[?7h", sys.stderr, nl=False)
     elif before is not None:
         click.echo("\r\x1b[K", sys.stderr, nl=False)

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -13,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from aifei.cli import start_logging
-from aifei.cli.targets import Target
 from aifei.cli.terminal import Failure, note
 from aifei.concurrency import backoff
 
@@ -65,15 +65,21 @@ class _Place:
             self.process = process
 
 
+def stop_on_signals() -> None:
+    """Treat SIGTERM and a closed terminal as Ctrl-C, so that the supervisor removes what it has made."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # nohup has it ignored.
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+
+
 def supervise(
     work: Callable[..., None], arguments: tuple[Any, ...], count: int, watch: Callable[[], object] | None
 ) -> None:
-    """Keep `count` processes running `work(*arguments)` until SIGINT or SIGTERM.
+    """Keep `count` processes running `work(*arguments)` until KeyboardInterrupt, as `stop_on_signals` raises.
 
     A worker that fails is started again, after a pause that grows. All are replaced when the value of `watch()`
     changes. Raises `Failure` if no worker starts in the first place, unless `watch` is given: an edit may mend that.
     """
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     seen = watch and watch()
     places = [_Place(work, arguments) for _ in range(count)]
     try:
@@ -124,19 +130,13 @@ def _worker(work: Callable[..., None], arguments: tuple[Any, ...]) -> None:
         work(*arguments)
 
 
-def watched_files(target: Target) -> dict[Path, int]:
-    """Return when each file last changed: a configuration's own and its skills, or else the nearby Python files."""
-    files = list(target.app.files) if target.app else []
-    if target.app and (own := target.app.config.mcp.server):
-        files += [file for skills in filter(None, own.skills) for file in skills.rglob("[!.]*")]
-    for folder, subfolders, names in [] if target.app else os.walk(target.file.parent if target.file else "."):
+def python_files(folder: str) -> list[Path]:
+    """Return the Python files in and below a folder, without hidden folders and installed packages."""
+    files = []
+    for parent, subfolders, names in os.walk(folder):
         is_environment = "pyvenv.cfg" in names
         subfolders[:] = [
             name for name in subfolders if not (is_environment or name[0] == "." or name == "node_modules")
         ]
-        files += [Path(folder, name) for name in names if name.endswith(".py")]
-    times = {}
-    for file in files:
-        with contextlib.suppress(OSError):  # An editor is replacing it.
-            times[file] = file.stat().st_mtime_ns
-    return times
+        files += [Path(parent, name) for name in names if name.endswith(".py")]
+    return files

@@ -6,7 +6,7 @@ large document, such as an API's description, becomes plain dicts and lists.
 
 from .data import as_data, parse_data
 from .errors import ConfigError, InvalidYaml, TooManyValues
-from .files import read, read_text
+from .files import is_yaml, read, read_text
 from .jsonc import parse_json, without_comments, without_trailing_commas
 from .toml import parse_toml, toml_data
 from .tree import Pairs, Text, entries
@@ -20,6 +20,7 @@ __all__ = [
     "TooManyValues",
     "as_data",
     "entries",
+    "is_yaml",
     "parse_data",
     "parse_json",
     "parse_toml",

@@ -10,6 +10,7 @@ from .toml import parse_toml
 from .yaml_tree import parse_yaml
 
 MAX_BYTES = 16 << 20
+_PARSERS = {".json": parse_json, ".jsonc": parse_json, ".code-workspace": parse_json, ".toml": parse_toml}
 
 
 def read_text(file: Path) -> tuple[str, str]:
@@ -17,17 +18,24 @@ def read_text(file: Path) -> tuple[str, str]:
     try:
         with file.open("rb") as stream:
             data = stream.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise ConfigError(f"{file}: larger than {MAX_BYTES >> 20} MiB")
-        encoding = json.detect_encoding(data)
-        return data.decode(encoding), encoding
     except OSError as error:
         raise ConfigError(f"{file}: {error.strerror}") from None
+    except ValueError as error:  # The name holds a character that no file's name can.
+        raise ConfigError(f"{str(file)!r}: {error}") from None
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"{file}: larger than {MAX_BYTES >> 20} MiB")
+    try:
+        return data.decode(encoding := json.detect_encoding(data)), encoding
     except UnicodeDecodeError as error:
         raise not_utf8(str(file), error) from None
 
 
+def is_yaml(file: Path) -> bool:
+    """Tell whether `read` takes a file for YAML, as it does with any name that does not say JSON or TOML."""
+    return file.suffix.lower() not in _PARSERS
+
+
 def read(file: Path) -> Any:
     """Read a JSON, TOML or YAML file as a tree. Raises `ConfigError`."""
-    parse = {".json": parse_json, ".jsonc": parse_json, ".toml": parse_toml}.get(file.suffix.lower(), parse_yaml)
+    parse = _PARSERS.get(file.suffix.lower(), parse_yaml)
     return parse(read_text(file)[0], str(file), file.absolute())

@@ -40,7 +40,7 @@ def entries(node: Pairs, path: str, rename: Callable[[Text], str] = str) -> dict
                 if not isinstance(source, Pairs):
                     raise ConfigError(f"{key.origin}: {path}<<: expected a map")
                 inherited = entries(source, path, rename) | inherited
-        elif key.plain and ":" in key and value == "":  # {apiKey:secret} is one key, which must not be shown
+        elif key.plain and ":" in key and value == "":  # {apiKey:secret} is one key, and must not be shown.
             raise ConfigError(f"{key.origin}: {path}{key.partition(':')[0]}: put a space after the colon")
         elif (name := rename(key)) in own:
             raise ConfigError(f"{key.origin}: {path}{key}: given twice (first as {own[name][0]!r})")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from aifei.app.binding import squash
-from aifei.app.hosts.nodes import find, members
+from aifei.app.hosts.nodes import find, members, setting
+from aifei.app.sections import squash
 from aifei.documents import Pairs
 
 
@@ -16,7 +16,9 @@ class Dialect:
 
     variables: Literal["${NAME}", "$NAME", "{env:NAME}", "none"] = "${NAME}"
     milliseconds_from: float = math.inf  # A `timeout` of at least this is in milliseconds, and any other in seconds.
-    default_timeout: str = ""  # This setting holds the `timeout` of the entries that have none.
+    default_timeouts: tuple[
+        str, ...
+    ] = ()  # The first of these settings is the `timeout` of the entries that have none.
     callback: str = "http://localhost:{port}/callback"  # This is the redirect URI that `callbackPort` stands for.
 
 
@@ -27,11 +29,11 @@ GEMINI = Dialect("$NAME", milliseconds_from=1000)
 OPENCODE = Dialect(
     "{env:NAME}",
     milliseconds_from=1000,
-    default_timeout="experimental.mcp_timeout",
+    default_timeouts=("mcp.timeout.execution", "mcp.timeout", "experimental.mcp_timeout"),
     callback="http://127.0.0.1:{port}/mcp/oauth/callback",
 )
 # Zed counted milliseconds at first, and counts seconds now.
-ZED = Dialect("none", milliseconds_from=5000, default_timeout="context_server_timeout")
+ZED = Dialect("none", milliseconds_from=5000, default_timeouts=("context_server_timeout",))
 
 _BY_NAME = {
     ".mcp.json": CLAUDE_CODE,
@@ -60,5 +62,8 @@ def dialect_of(file: Path, document: Pairs, place: str) -> Dialect:
         return dialect or COMMON
     if not place:
         return CLAUDE_CODE
-    keys = {squash(key) for _, server in members(find(document, place)) for key, _ in members(server)}
+    servers = [server for _, server in members(find(document, place))]
+    if place == "mcp.servers" and any(setting(server, "type") in ("local", "remote") for server in servers):
+        return OPENCODE
+    keys = {squash(key) for server in servers for key, _ in members(server)}
     return GEMINI if keys & _GEMINI_KEYS else COMMON

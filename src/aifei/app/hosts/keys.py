@@ -5,8 +5,8 @@ import logging
 import re
 from typing import Any
 
-from aifei.app.binding import Section, camel, spellings_of, squash
 from aifei.app.hosts.nodes import is_null, switch
+from aifei.app.sections import Section, camel, spellings_of, squash
 from aifei.documents import ConfigError, Pairs, Text, entries
 from aifei.spelling import suggest
 

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from aifei.app.binding import Map
-from aifei.app.hosts.dialects import dialect_by_path, dialect_of
+from aifei.app.hosts.dialects import OPENCODE, dialect_by_path, dialect_of
 from aifei.app.hosts.keys import is_comment
-from aifei.app.hosts.nodes import find, is_null, members, setting
+from aifei.app.hosts.nodes import find, is_null, is_server, members, setting
+from aifei.app.hosts.opencode import servers_of
 from aifei.app.hosts.servers import read_server
 from aifei.app.hosts.switches import Switches
 from aifei.app.hosts.variables import Variables
@@ -17,20 +18,22 @@ from aifei.documents import ConfigError, Pairs, Text, read
 
 _log = logging.getLogger("aifei.app")
 
-_ADDRESSES = ("command", "url", "httpUrl", "serverUrl")
+_PLACES = (
+    *("mcpServers", "servers", "mcp.servers", "context_servers"),
+    *("settings.mcp.servers", "customizations.vscode.mcp.servers", "customizations.vscode.settings.mcp.servers"),
+)
 
 
 def _find_list(document: Pairs) -> tuple[str, Any] | None:
     """Return the key that a document's servers are under, and its value. The key is empty for a plugin's bare list."""
-    for place in ("mcpServers", "servers", "mcp.servers", "context_servers"):
-        if (found := find(document, place)) is not None:
+    for place in _PLACES:  # A server may itself be named `servers` or `mcp`.
+        if (found := find(document, place)) is not None and (place == "mcpServers" or not is_server(found)):
             return place, found
-    if any(isinstance(server, Pairs) for _, server in members(find(document, "mcp"))):
-        return "mcp", find(document, "mcp")
+    mcp = find(document, "mcp")
+    if any(isinstance(server, Pairs) for _, server in members(mcp)) and not is_server(mcp):
+        return "mcp", mcp
     maps = [value for key, value in document if isinstance(value, Pairs) or not is_comment(key)]
-    is_bare = all(isinstance(each, Pairs) for each in maps) and any(
-        key in _ADDRESSES and not isinstance(value, Pairs) for each in maps for key, value in each
-    )
+    is_bare = all(isinstance(each, Pairs) for each in maps) and any(map(is_server, maps))
     return ("", document) if is_bare else None
 
 
@@ -54,9 +57,13 @@ def read_servers(document: Pairs, file: Path, path: str, environ: Mapping[str, s
         return Map()
     place, listed = found
     dialect = dialect_of(file, document, place)
-    variables, servers = Variables(dialect, file, document, environ), Map()
+    if dialect is OPENCODE and place in ("mcp", "mcp.servers"):
+        listed = servers_of(document) or listed
+    variables, servers = Variables(dialect, file, document, place, environ), Map()
     switches = Switches(document, project, dialect)
-    timeout = setting(document, dialect.default_timeout) if dialect.default_timeout else None
+    timeout = next(
+        (found for key in dialect.default_timeouts if isinstance(found := setting(document, key), Text)), None
+    )
     for name, node in _listed(listed, file, place):
         if is_comment(name) and not isinstance(node, Pairs):
             continue

@@ -1,23 +1,28 @@
 """One entry of a host's list, rewritten as an entry of `ai.mcp.servers`."""
 
+import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from aifei.app.binding import Binder, Map, normalise, squash
+from aifei.app.binding import Binder, Map, normalise
 from aifei.app.hosts.dialects import CODEX, OPENCODE, Dialect
 from aifei.app.hosts.keys import Keys
 from aifei.app.hosts.nodes import members, setting, switch, texts
 from aifei.app.hosts.variables import Variables, literal
 from aifei.app.schema import LoginConfig, RemoteConfig
+from aifei.app.sections import squash
 from aifei.documents import ConfigError, Pairs, Text
+
+_log = logging.getLogger("aifei.app")
 
 # These keys only matter to a host's own interface: how it shows a server, and when it asks before a call.
 _COSMETIC = (
     *("trust", "source", "remote", "required", "title", "icon", "alwaysLoad", "watchPaths", "metadata"),
     *("default_tools_approval_mode", "supports_parallel_tool_calls", "startup_readiness", "remoteConfigured"),
+    "codemode",
 )
 # Cline stores its own login in the entry. Those tokens are not ours to use.
 _STORED_LOGIN = (
@@ -183,13 +188,17 @@ class _Rewriter:
 
     def _timeouts(self, default: Any) -> None:
         keys = self._keys
-        timeout = self._timeout(keys.take("timeout"))
-        start = keys.take("startup_timeout_ms")
+        written, start = keys.take("timeout"), keys.take("startup_timeout_ms")
+        if has_phases := self._dialect is OPENCODE and isinstance(written, Pairs):
+            written, start = setting(written, "execution"), setting(written, "startup")
+        timeout = self._timeout(written)
         start = keys.take("startup_timeout_sec") or (self._seconds(start) if _is_number(start) else start)
         request = keys.take("requestTimeout", "tool_timeout_sec") or timeout
         if request is None and _is_number(default) and float(default):
             request = self._timeout(default)
-        start = keys.take("startTimeout") or start or (timeout if self._dialect is OPENCODE else None)
+        start = (
+            keys.take("startTimeout") or start or (timeout if self._dialect is OPENCODE and not has_phases else None)
+        )
         self._fields |= {"request_timeout": self._rewrite(request), "start_timeout": self._rewrite(start)}
 
     def _timeout(self, node: Any) -> Any:
@@ -200,7 +209,10 @@ class _Rewriter:
         return self._text(str(float(milliseconds) / 1000))
 
     def _login(self) -> None:
-        login = self._keys.take("oauth", "auth")
+        login, resource = self._keys.take("oauth", "auth"), self._keys.take("oauth_resource")
+        if isinstance(resource, Text) and resource.rstrip("/") not in ("", str(self._fields["url"]).rstrip("/")):
+            reason = "is not used; a login asks for the resource that the server's own metadata names"
+            _log.warning("%s", self._keys.error("oauth_resource", reason))
         scopes = self._keys.take("scopes") if self._dialect is CODEX else None
         if isinstance(login, Text) and not (scopes and squash(login) == "oauth"):
             self._fields["auth"] = self._text({True: "oauth", False: "none", None: login}[switch(login)])

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from aifei.app.hosts.dialects import Dialect
-from aifei.app.hosts.nodes import setting
-from aifei.documents import Pairs, Text
+from aifei.app.hosts.vscode import folder_variables, input_defaults, usual_name
+from aifei.documents import ConfigError, Pairs
+from aifei.spelling import listed
 
 _log = logging.getLogger("aifei.app")
 
@@ -27,9 +28,9 @@ def literal(text: str) -> str:
 
 
 class Variables:
-    """The variables of one file."""
+    """The variables of one file, whose servers are under the key `place`."""
 
-    def __init__(self, dialect: Dialect, file: Path, document: Pairs, environ: Mapping[str, str]) -> None:
+    def __init__(self, dialect: Dialect, file: Path, document: Pairs, place: str, environ: Mapping[str, str]) -> None:
         self.environ, self._syntax, self._folder = environ, dialect.variables, file.absolute().parent
         root = str(self._folder.parent if self._folder.name == ".claude-plugin" else self._folder)
         self._paths = {
@@ -38,17 +39,12 @@ class Variables:
             "extensionPath": root,
             "workspacePath": os.getcwd(),
         }
-        inputs = setting(document, "inputs") or setting(document, "mcp.inputs")
-        self._defaults = {
-            f"input:{setting(each, 'id')}": default
-            for each in (inputs if isinstance(inputs, list) else [])
-            if isinstance(default := setting(each, "default"), Text) and not re.search("[{}]", default)
-        }
+        self._folders, self._defaults = folder_variables(file, document), input_defaults(document, place)
 
     def rewrite(self, node: Any, path: str, own: Collection[str] = ()) -> Any:
         """Return a node with its variables in our form.
 
-        `own` are the variables that the entry sets for its program.
+        `own` are the variables that the entry sets for its program. Raises `ConfigError` for an unknown folder.
         """
         if isinstance(node, Pairs):
             return Pairs((key, self.rewrite(value, path, own)) for key, value in node)
@@ -76,8 +72,13 @@ class Variables:
             return literal(found[0])
         if name in self._paths:
             return literal(self._paths[name])
-        if name == "workspaceRoot":  # VS Code still takes this older name.
-            return "${workspaceFolder}"
+        if (usual := usual_name(name)) in self._folders:
+            return literal(self._folders[usual])
+        if re.fullmatch(r"workspaceFolder(Basename)?(:(?!-).*)?", usual):
+            known = listed(f"${{{each}}}" for each in self._folders if each.startswith("workspaceFolder:"))
+            raise ConfigError(f"{origin}: {path}: {found[0]} names no single folder; known: {known or 'none'}")
+        if usual != name:
+            return f"${{{usual}}}"
         if name in self._defaults:
             return f"${{{name}:-{self._defaults[name]}}}"
         return found[0].replace("${user_config.", "${input:")  # Claude Code would ask for it, as VS Code does.

@@ -1,17 +1,16 @@
 """Every key of `app.yml`. A key that is None here takes the default of the class that it is passed to."""
 
-from collections.abc import Collection
 from pathlib import Path
 from typing import ClassVar
 
 import msgspec
 
-from aifei.app.binding import Section
+from aifei.app.schema.checks import check_known
 from aifei.app.schema.guard import GuardConfig
 from aifei.app.schema.models import AgentConfig, ChatModelConfig, EmbeddingConfig, EmbeddingModelConfig
 from aifei.app.schema.remotes import LoginConfig, RemoteConfig
 from aifei.app.schema.server import LimitsConfig, ServerConfig
-from aifei.spelling import suggest
+from aifei.app.sections import Section
 
 __all__ = [
     "AgentConfig",
@@ -51,9 +50,9 @@ class Config(Section, kw_only=True):
         """Raise unless each `search` and `fallback` names a model, and no model falls back on itself."""
         for section in (*self.agents.values(), self.mcp.server):
             if section and isinstance(section.search, str):
-                _check_known(section, "search", [section.search], "embedding model", self.embedding.models)
+                check_known(section, "search", "embedding model", self.embedding.models)
         for model in self.models.values():
-            _check_known(model, "fallback", model.fallback or [], "model", self.models)
+            check_known(model, "fallback", "model", self.models)
         for name, model in self.models.items():
             reached, waiting = set(), list(model.fallback or ())
             while waiting:
@@ -62,9 +61,3 @@ class Config(Section, kw_only=True):
                 if other not in reached and other in self.models:
                     reached.add(other)
                     waiting += self.models[other].fallback or ()
-
-
-def _check_known(section: Section, field: str, names: list[str], kind: str, known: Collection[str]) -> None:
-    for name in names:
-        if name not in known and "${" not in name:
-            raise section.error(field, f"no {kind} is named {name!r}; {suggest(name, known)}")

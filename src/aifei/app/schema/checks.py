@@ -1,13 +1,14 @@
 """The checks and keys that several sections share."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import msgspec
 
-from aifei.app.binding import Section
+from aifei.app.sections import Section
 from aifei.mcp.server.limits import parse_rate
+from aifei.spelling import suggest
 
 
 def check_positive(section: Section, *fields: str) -> None:
@@ -15,6 +16,14 @@ def check_positive(section: Section, *fields: str) -> None:
     for field, value in section.given(*fields).items():
         if value <= 0:
             raise section.error(field, "must be more than 0")
+
+
+def check_known(section: Section, field: str, kind: str, known: Collection[str]) -> None:
+    """Raise unless each name in a field is one of `known`. `kind` is what the error calls such a thing."""
+    value = getattr(section, field) or []
+    for name in [value] if isinstance(value, str) else value:
+        if name not in known and "${" not in name:
+            raise section.error(field, f"no {kind} is named {name!r}; {suggest(name, known)}")
 
 
 def check_url(section: Section, *fields: str) -> None:

@@ -2,9 +2,9 @@
 
 from typing import ClassVar, Literal
 
-from aifei.app.binding import Place, Section, camel
 from aifei.app.imports import ImportPath
 from aifei.app.schema.checks import check_url
+from aifei.app.sections import Entry, Place, Section, camel
 
 
 def _require(section: Section, *fields: str) -> None:
@@ -13,15 +13,15 @@ def _require(section: Section, *fields: str) -> None:
             raise section.error("", f"needs `{camel(field)}`")
 
 
-def _check_token(section: Section, token: str | None) -> None:
-    if token is not None and not token.strip():
-        raise section.error("token", "is empty")
+class UserConfig(Entry, kw_only=True):
+    """A named user, who is known by a bearer token.
 
-
-class UserConfig(Section, kw_only=True):
-    """A named user, who is known by a bearer token."""
+    A missing variable or an empty token fails only this user. If it failed the file, deleting a token's file would
+    stop the reload, and the user would stay admitted.
+    """
 
     shorthand: ClassVar[str] = "token"
+    keeps_blank: ClassVar[tuple[str, ...]] = ("token",)
 
     token: str | None = None
     scopes: list[str] = []
@@ -29,10 +29,11 @@ class UserConfig(Section, kw_only=True):
     disabled: bool = False
 
     def check(self) -> None:
-        """Raise if a user who is not disabled has no token."""
+        """Raise if a user who is not disabled lacks the key `token`."""
         if not self.disabled:
             _require(self, "token")
-            _check_token(self, self.token)
+        if not (self.token or "").strip():
+            self._unset.append(str(self.error("token", "is empty")))
 
 
 class IntrospectionConfig(Section, kw_only=True):
@@ -93,7 +94,7 @@ _WAYS = {
 }
 
 
-class GuardConfig(Section, kw_only=True):
+class GuardConfig(Entry, kw_only=True):
     """One way to admit callers."""
 
     keeps_blank: ClassVar[tuple[str, ...]] = ("users",)
@@ -122,6 +123,11 @@ class GuardConfig(Section, kw_only=True):
         """The named users who are not disabled."""
         return {name: user for name, user in (self.users or {}).items() if not user.disabled}
 
+    @property
+    def admitted_users(self) -> dict[str, UserConfig]:
+        """The enabled users who have a token, and lack no variable."""
+        return {name: user for name, user in self.enabled_users.items() if not user.problem}
+
     def check(self) -> None:
         """Raise unless the keys describe exactly one way, and no two users have one token."""
         given = self.given()
@@ -129,8 +135,9 @@ class GuardConfig(Section, kw_only=True):
         if not way or given.keys() - {way, *_WAYS[way]} or ("audience" in _WAYS[way] and not self.audience):
             others = "`users`, `login` or `function` alone, or `introspection` and `audience`"
             raise self.error("", f"needs either `token` alone, or `issuer` and `audience`, or {others}")
-        _check_token(self, self.token)
+        if self.token is not None and not self.token.strip():
+            raise self.error("token", "is empty")
         owners: dict[str, str] = {}
-        for name, user in self.enabled_users.items():
+        for name, user in self.admitted_users.items():
             if (owner := owners.setdefault((user.token or "").strip(), name)) != name:
                 raise user.error("token", f"is also the token of {owner!r}")

@@ -1,8 +1,8 @@
 """The keys of models and agents."""
 
-from aifei.app.binding import Document, Entry, Section
 from aifei.app.imports import ImportPath
 from aifei.app.schema.checks import check_headers, check_positive, check_url
+from aifei.app.sections import Document, Entry, Section
 from aifei.functions import Validator
 
 

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from aifei.app.binding import Command, Document, Entry, FilledDocument, Place, Section, UserText, camel
 from aifei.app.imports import ImportPath
 from aifei.app.schema.checks import check_headers, check_positive, check_rate, check_url, section_like
+from aifei.app.sections import Command, Document, Entry, FilledDocument, Place, Section, UserText, camel
 from aifei.app.templates import varies
 from aifei.functions.names import NameFilter
 from aifei.mcp.protocol.types import ToolAnnotations

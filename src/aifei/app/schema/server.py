@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from aifei.app.binding import Document, Entry, Place, Section
 from aifei.app.imports import ImportPath
 from aifei.app.schema.checks import check_positive, check_rate, check_url, section_like
 from aifei.app.schema.guard import GuardConfig, ProxyConfig
+from aifei.app.sections import Document, Entry, Place, Section
 from aifei.mcp.protocol.versions import SUPPORTED_VERSIONS
 from aifei.mcp.server.limits import Limits
 
