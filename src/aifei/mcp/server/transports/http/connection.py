@@ -77,10 +77,9 @@ class HttpConnection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         """Parse what has arrived, and start a request that is next."""
-        self._silent = 0.0
         if not self._parsing:
-            return
-        if len(data) <= _PIECE and not self._reading_paused:
+            self._silent = 0.0
+        elif len(data) <= _PIECE and not self._reading_paused:
             self._parser.feed(data)
             if self._arriving or len(self._replies) > _MOST_QUEUED:
                 self.read_on()
@@ -173,7 +172,7 @@ class HttpConnection(asyncio.Protocol):
             if not (reply.ended or reply.streaming):
                 await reply.send_whole(500, b"", False)
         finally:
-            reply.task, self._idle = None, 0.0
+            self._idle = 0.0
             self._replies.popleft()
             if request.user:
                 self._user = request.user.id

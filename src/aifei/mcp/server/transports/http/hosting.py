@@ -115,15 +115,24 @@ def run(site: Site, sock: socket.socket, tls: ssl.SSLContext | None, name: str, 
         where = f"{scheme}://{f'[{address[0]}]' if ':' in address[0] else address[0]}:{address[1]}{site.path}"
     else:
         where = f"{scheme}://localhost{site.path} on the Unix socket {address}"
-    # With 10,000 streams open a full collection takes half a second, and a few notifications would set one off.
-    young, middle, old = gc.get_threshold()
-    gc.set_threshold(young, middle, max(old, 100))
+    _collect_less_often()
     host = Host(site, sock, tls, hand_over=hand_over)
     with asyncio.Runner(loop_factory=new_loop) as runner, _stopped_by_signals(host, runner.get_loop()):
         print(f"Serving {name} at {where}\n", end="", file=sys.stderr)  # One write keeps workers' lines apart.
         started = runner.run(host.serve())
     if not started:
         raise SystemExit(3)
+
+
+def _collect_less_often() -> None:
+    """Raise the garbage collector's first threshold, unless the program has turned collection off.
+
+    The objects of a few dozen waiting calls would set off a collection, although they are all freed soon. And with
+    10,000 streams open, a full collection takes half a second.
+    """
+    young, *older = gc.get_threshold()
+    if young:
+        gc.set_threshold(max(young, 10_000), *older)
 
 
 @contextlib.contextmanager

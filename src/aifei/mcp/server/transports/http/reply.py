@@ -276,9 +276,10 @@ class Reply(Struct, eq=False):
 
     def release(self) -> None:
         """Stop watching this response."""
-        self.exchange = self.on_gone = None
+        self.exchange = None
         self.monitor.replies.discard(self)
         if self._watcher:
+            self.on_gone = None
             self._watcher.cancel()
 
     def trace(self, direction: str, data: bytes) -> None:

@@ -74,7 +74,8 @@ class Site:
             if not isinstance(target, dict) or request.method == "OPTIONS":
                 await self._serve_other(target, reply)
                 return
-            reply.headers = access.check_site(request)
+            if cors := access.check_site(request):
+                reply.headers = cors
             if authorize := access.authorize:
                 request.user = await access.identify(request)
             if (endpoint := target.get(request.method)) is None:
