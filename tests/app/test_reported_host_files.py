@@ -166,3 +166,11 @@ def test_the_layout_of_opencode_2(load, caplog, file):
 def test_codexs_resource_is_reported_if_it_is_not_the_url(load, caplog, resource, warnings):
     assert load(f'[mcp_servers.s]\nurl = "{URL}"\noauth_resource = "{resource}"', "config.toml").client("s")
     assert ["oauth_resource: is not used" in each for each in caplog.messages] == [True] * warnings
+
+
+def test_an_empty_command_is_none(load):
+    servers = {"a": {"command": "", "args": ["x"]}, "b": {"command": "", "args": [], "url": URL}}
+    app = load(json.dumps({"mcpServers": servers}), "mcp.json")
+    assert app.client("b")
+    with pytest.raises(ConfigError, match="needs `command`"):
+        app.client("a")

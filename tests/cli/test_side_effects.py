@@ -49,3 +49,8 @@ def test_a_user_without_a_token_is_reported():
         done = aifei(*words)
         assert done.code == 2 and "error: app.yml:1: ai.mcp.server.auth.users.b.token" in done.err
     assert aifei("list", "app.yml", "--user", "a").code == 0
+
+
+def test_install_writes_no_entry_where_vs_code_would_not_find_it():
+    done = aifei("install", "peer.py", "--into", "vscode", "--file", "a.code-workspace")
+    assert done.code == 2 and ".vscode/mcp.json" in done.err and not Path("a.code-workspace").exists()

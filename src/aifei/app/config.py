@@ -111,7 +111,7 @@ def _bind(tree: Map, prefix: str, environ: Mapping[str, str]) -> Config:
 def _settle_command(server: Map) -> None:
     """Give a command its folder, and keep it from being split if it has `args`."""
     command = server.get("command")
-    if isinstance(command, Text) and server.get("args"):
+    if command and isinstance(command, Text) and server.get("args"):
         server["command"] = command = [command]
     if command and not server.get("cwd"):
         first = command if isinstance(command, Text) else command[0]
