@@ -25,13 +25,13 @@ class Caller:
     _over = False
     _interrupted = False
     _params: dict[str, Any] | None = None
+    _awaited: frozenset[asyncio.Future[Any]] = frozenset()  # The answers to its open questions.
 
     def __init__(self, exchange: Exchange, logs: bool, answer_timeout: float) -> None:
         self.exchange = exchange
-        self.loop = asyncio.get_running_loop()
+        self.loop = exchange.loop
         self._call: Call | None = exchange.call
         self._logs, self._answer_timeout = logs, answer_timeout
-        self._awaited: set[asyncio.Future[Any]] = set()
 
     def __enter__(self) -> "Caller":
         return self
@@ -121,7 +121,8 @@ class Caller:
             raise ToolError("This server keeps no sessions, so it cannot ask a client this old. It needs redis=.")
         params = shape_question(method, params, exchange.capabilities, exchange.version)
         exchange.asked = exchange.live.asked = True
-        self._awaited.add(answer := self.loop.create_future())
+        answer = self.loop.create_future()
+        self._awaited |= {answer}
         try:
             with exchange.waiting_for_answer():
                 if session:
@@ -131,7 +132,7 @@ class Caller:
                 else:
                     raise RuntimeError("A stateless client can be asked only from a tool, a prompt or a resource.")
         finally:
-            self._awaited.discard(answer)
+            self._awaited -= {answer}
             for place in () if self._over or self.cancelled else exchange.places:
                 await place.win_back()  # A handler may also go on after a question has failed.
         if not isinstance(result, dict):

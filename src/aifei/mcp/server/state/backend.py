@@ -3,7 +3,7 @@
 import heapq
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 FIELD_SIZE = 128
 
@@ -105,10 +105,11 @@ class MemoryBackend:
         record = self._records.get(key)
         if record is None or record[0] <= time.monotonic():
             await self.delete(key)
-            await self.write(key, {"count": b"%d" % amount}, ttl)
-            return amount
-        fields = record[1]
-        fields["count"] = b"%d" % (count := int(fields["count"]) + amount)
+            await self.write(key, {}, ttl)
+            record = self._records[key]
+        fields: dict[str, Any] = record[1]  # Nothing else reads a counter, so it stays a number.
+        count: int = fields.get("count", 0) + amount
+        fields["count"] = count
         return count
 
     async def create(self, key: str, fields: Mapping[str, bytes], ttl: float) -> bool:

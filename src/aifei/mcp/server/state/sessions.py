@@ -127,20 +127,29 @@ class Sessions(Service):
             self._sweeper.cancel()
             self._sweeper = None
 
-    async def find(self, id: str, owner: str | None) -> Session | None:
-        """Return the session with this id, if it exists and belongs to this owner."""
+    def at_hand(self, id: str, owner: str | None) -> Session | None:
+        """Return this owner's session if this worker's copy is current. After None, only `find` can tell."""
         session = self.known.get(id)
-        if session is None or not session.trusted or time.monotonic() - session.renewed > self._renew_after:
-            if id not in self._loading:
-                self._loading[id] = spawn(self._load(id))
-                self._loading[id].add_done_callback(lambda _: self._loading.pop(id))
-            if error := await asyncio.shield(self._loading[id]):
-                raise RpcError(error.code, error.message, error.data)
-            session = self.known.get(id)
-        if session is None or session.owner != owner:
+        if session is None or session.owner != owner or not session.trusted:
+            return None
+        if time.monotonic() - session.renewed > self._renew_after:
             return None
         self._unused.touch(owner, id)
         return session
+
+    async def find(self, id: str, owner: str | None) -> Session | None:
+        """Return the session with this id, if it exists and belongs to this owner. Raises `RpcError` in an outage."""
+        if session := self.at_hand(id, owner):
+            return session
+        if id in self.known and self.known[id].owner != owner:  # An owner never changes, so there is nothing to read.
+            return None
+        if id not in self._loading:
+            self._loading[id] = spawn(self._load(id))
+            self._loading[id].add_done_callback(lambda _: self._loading.pop(id))
+        if error := await asyncio.shield(self._loading[id]):
+            raise RpcError(error.code, error.message, error.data)
+        session = self.known.get(id)
+        return session if session and session.owner == owner else None
 
     async def _load(self, id: str) -> RpcError | None:
         try:
