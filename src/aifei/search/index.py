@@ -1,7 +1,6 @@
 """An index of tools, and the ranking of one list of them."""
 
 import asyncio
-import heapq
 import logging
 import re
 import threading
@@ -9,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 from .. import concurrency
-from .lexical import WordScores, weigh
+from .lexical import Scores, WordScores, weigh
 
 _log = logging.getLogger("aifei.search")
 _MOST_KEPT = 100_000
@@ -110,9 +109,9 @@ class Ranking:
             few = len(self._documents) <= _FEW
             self._words = self._prepare(self._documents) if few else await concurrency.call(self._indexed)
         assert self._words is not None
-        scores = self._words.of(query)
-        best = await self._with_meaning(query, scores, limit) if self._vectors else None
-        best = best or heapq.nlargest(limit, scores, key=scores.__getitem__)
+        words = self._words
+        best = await self._with_meaning(query, words.of(query), limit) if self._vectors else None
+        best = best or words.best(query, limit)
         if (named := self._by_name.get(query.strip().lower())) is not None:
             best = list(dict.fromkeys([named, *best]))[:limit]
         return best
@@ -122,7 +121,7 @@ class Ranking:
             self._words = self._words or self._prepare(self._documents)
             return self._words
 
-    async def _with_meaning(self, query: str, scores: dict[int, float], limit: int) -> list[int] | None:
+    async def _with_meaning(self, query: str, scores: Scores, limit: int) -> list[int] | None:
         try:
             async with asyncio.timeout(_EMBEDDER_WAIT):
                 if self._matrix is None:

@@ -10,6 +10,7 @@ except ImportError:
     raise ImportError('An embedder needs the extra "search". In a clone, run: pip install ".[search]"') from None
 
 from .. import concurrency
+from .lexical import Scores
 
 _BATCH = 64
 _BATCH_WAIT = 120.0  # After this, a later search starts again. Otherwise one hung request would hold up all for ever.
@@ -57,7 +58,7 @@ class Vectors:
             return error
         return None
 
-    async def best(self, matrix: Any, query: str, by_words: dict[int, float], limit: int) -> list[int]:
+    async def best(self, matrix: Any, query: str, by_words: Scores, limit: int) -> list[int]:
         """Return the best rows by meaning and words together. Each score is first scaled to lie between 0 and 1."""
         closeness = matrix @ (await self._embed([query], query=True))[0]
         scores = (1 - _SHARE_OF_WORDS) * (closeness - closeness.min()) / max(numpy.ptp(closeness), 1e-6)
