@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import contextvars
 import sqlite3
 import threading
 from typing import Annotated
@@ -161,3 +162,43 @@ async def test_a_dependency_that_many_paths_lead_to_is_checked_and_run_once():
     async with Client.local(server) as client:
         assert (await client.call_tool("total")).text == str(2**40)
     assert len(runs) == 40
+
+
+async def test_a_plain_tool_sees_the_context_variables_of_all_its_dependencies():
+    tenant, server = contextvars.ContextVar("tenant", default="nobody"), Server()
+    database = contextvars.ContextVar("database", default="none")
+
+    def connect():
+        token = database.set("main")
+        yield
+        database.reset(token)
+
+    async def log_in(_: Annotated[None, Depends(connect)]):
+        tenant.set("ann")
+
+    @server.tool
+    def who(_: Annotated[None, Depends(log_in)]) -> str:
+        return f"{tenant.get()}@{database.get()}"
+
+    async with Client.local(server) as client:
+        assert (await client.call_tool("who")).text == "ann@main"
+
+
+async def test_async_dependencies_can_be_overridden_by_a_plain_generator():
+    events, server = [], Server()
+
+    async def user():
+        return "ann"
+
+    def fake():
+        yield "bob"
+        events.append("closed")
+
+    @server.tool
+    async def who(name: str = Depends(user)) -> str:
+        return name
+
+    async with Client.local(server) as client:
+        assert (await client.call_tool("who")).text == "ann"
+        server.dependency_overrides[user] = fake
+        assert ((await client.call_tool("who")).text, events) == ("bob", ["closed"])

@@ -2,18 +2,20 @@
 
 import asyncio
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import inspect
 import queue
 import threading
 from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping
-from typing import Annotated, Any, cast, get_args, get_origin
+from typing import Annotated, Any, get_args, get_origin
 
 from .. import concurrency
 from .hints import parameters_of, parts_of, signature_of, stands_for
 
 Overrides = Mapping[Callable[..., Any], Callable[..., Any]]
+_Step = tuple[asyncio.Future[Any], Callable[[], Any], contextvars.Context]
 _LEND_AFTER = 0.1  # Seconds for which a call's idle thread keeps its place in the pool.
 _calls: set[asyncio.Task[Any]] = set()  # The loop holds tasks only weakly.
 
@@ -95,6 +97,7 @@ class Dependencies:
         self.needs, self._inject = needs, inject
         self._known: dict[int, tuple[Any, _Dependency]] = {}
         self._check(needs, (), set())
+        self._only_coroutines = all(plan.is_async and not plan.yields for _, plan in self._known.values())
 
     def _check(self, needs: dict[str, Depends], inside: tuple[Any, ...], checked: set[Hashable]) -> None:
         for name, marker in needs.items():
@@ -106,37 +109,27 @@ class Dependencies:
 
     def describe(self, function: Any) -> _Dependency:
         """Return how a dependency, or its override, is called."""
-        if id(function) not in self._known:
-            self._known[id(function)] = function, _Dependency(function, self._inject)
-        return self._known[id(function)][1]
+        if (known := self._known.get(id(function))) is None:
+            known = self._known[id(function)] = function, _Dependency(function, self._inject)
+        return known[1]
 
-    async def call(
+    def call(
         self, function: "functools.partial[Any]", injected: Any, overrides: Overrides, pool: concurrency.Threads
-    ) -> Any:
-        """Call the function with its dependencies, and clean them up afterwards.
-
-        A thread cannot be interrupted. If the call is cancelled while one works, the clean-up follows when it is done.
-        """
-        thread = _CallThread(pool)
-        task = asyncio.create_task(_Call(self, injected, overrides, thread).run(function))
-        _calls.add(task)
-        task.add_done_callback(_forget)
-        try:
-            return await asyncio.shield(task)
-        except asyncio.CancelledError:
-            task.cancel()
-            if not thread.busy:
-                await asyncio.wait([task])
-            raise
+    ) -> Awaitable[Any]:
+        """Call the function with its dependencies, and clean them up afterwards."""
+        call, is_async = _Call(self, injected, overrides, pool), concurrency.is_async(function.func)
+        if is_async and self._only_coroutines and not overrides:  # There is no thread, and nothing to clean up.
+            return call.run(function, is_async)
+        return call.run_in_task(function, is_async)
 
 
-def _key_of(dependency: Any) -> Hashable:
+def _key_of(dependency: Hashable) -> Hashable:
     """Return what tells dependencies apart. A callable object that cannot be hashed is known by its identity."""
     try:
         hash(dependency)
     except TypeError:
         return id(dependency)
-    return cast(Hashable, dependency)
+    return dependency
 
 
 def _forget(task: asyncio.Task[Any]) -> None:
@@ -150,16 +143,17 @@ class _CallThread:
 
     def __init__(self, pool: concurrency.Threads) -> None:
         self._pool = pool
-        self._steps: queue.SimpleQueue[tuple[asyncio.Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._steps: queue.SimpleQueue[_Step | None] = queue.SimpleQueue()
         self._job: asyncio.Future[None] | None = None
         self._lock = threading.Lock()
         self._started = self._dropped = self.busy = False
+        self._context = contextvars.Context()  # The call's context variables, as they were at the last step.
 
     async def run(self, step: Callable[[], Any]) -> Any:
         """Run a step. Once the thread has started, a cancellation takes effect only after the step."""
         done = asyncio.get_running_loop().create_future()
         self._job = self._job or self._pool.run(self._work)
-        self._steps.put((done, step))
+        self._steps.put((done, step, contextvars.copy_context()))
         self.busy = True
         try:
             await asyncio.wait([done, self._job], return_when=asyncio.FIRST_COMPLETED)
@@ -184,13 +178,21 @@ class _CallThread:
                 return
             self._started = True
         while item := self._next():
-            done, step = item
+            done, step, context = item
+            self._take_over(context)
             value, error = None, None
             try:
                 value = step()
             except BaseException as raised:
                 error = RuntimeError(repr(raised)) if isinstance(raised, StopIteration) else raised
             concurrency.call_on(done.get_loop(), concurrency.settle, done, value, error)
+
+    def _take_over(self, context: contextvars.Context) -> None:
+        """Set the context variables that async dependencies have set since the last step."""
+        for variable, value in context.items():
+            if variable not in self._context or self._context[variable] is not value:
+                variable.set(value)
+        self._context = context
 
     def _next(self) -> Any:
         with contextlib.suppress(queue.Empty):
@@ -206,40 +208,67 @@ class _CallThread:
 class _Call:
     """The values and clean-ups of one call."""
 
-    def __init__(self, dependencies: Dependencies, injected: Any, overrides: Overrides, thread: _CallThread) -> None:
-        self._dependencies, self._injected, self._overrides, self._thread = dependencies, injected, overrides, thread
+    def __init__(
+        self, dependencies: Dependencies, injected: Any, overrides: Overrides, pool: concurrency.Threads
+    ) -> None:
+        self._dependencies, self._injected, self._overrides, self._pool = dependencies, injected, overrides, pool
         self._values: dict[Hashable, Any] = {}
-        self._exits = contextlib.AsyncExitStack()
 
-    async def run(self, function: "functools.partial[Any]") -> Any:
+    async def run_in_task(self, function: Callable[..., Any], is_async: bool) -> Any:
+        """Do as `run` does, with a thread for the plain steps, and then clean up.
+
+        A thread cannot be interrupted. If the call is cancelled while one works, the task outlives the call, and cleans
+        up when the thread is done.
+        """
+        self._thread, self._exits = _CallThread(self._pool), contextlib.AsyncExitStack()
+
+        async def run_and_clean_up() -> Any:
+            try:
+                async with self._exits:
+                    return await self.run(function, is_async)
+            finally:
+                self._thread.release()
+
+        task = asyncio.create_task(run_and_clean_up())
+        _calls.add(task)
+        task.add_done_callback(_forget)
         try:
-            async with self._exits:
-                given = await self._fill(self._dependencies.needs)
-                if concurrency.is_async(function.func):
-                    return _finished(await function(**given))
-                return await concurrency.resolve(await self._thread.run(lambda: _finished(function(**given))))
-        finally:
-            self._thread.release()
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            task.cancel()
+            if not self._thread.busy:
+                await asyncio.wait([task])
+            raise
+
+    async def run(self, function: Callable[..., Any], is_async: bool) -> Any:
+        """Call the dependencies, and then the function."""
+        given = await self._fill(self._dependencies.needs)
+        if is_async:
+            return _finished(await function(**given))
+        return await concurrency.resolve(await self._thread.run(lambda: _finished(function(**given))))
 
     async def _fill(self, needs: dict[str, Depends]) -> dict[str, Any]:
-        return {name: await self._value(marker) for name, marker in needs.items()}
+        given = {}
+        for name, marker in needs.items():
+            key = _key_of(marker.dependency)
+            if marker.use_cache and key in self._values:
+                given[name] = self._values[key]
+            else:
+                given[name] = await self._value_of(marker.dependency)
+                self._values.setdefault(key, given[name])
+        return given
 
-    async def _value(self, marker: Depends) -> Any:
-        key = _key_of(marker.dependency)
-        if marker.use_cache and key in self._values:
-            return self._values[key]
-        function: Any = next((new for old, new in self._overrides.items() if old == marker.dependency), None)
-        function = function or marker.dependency
-        plan = self._dependencies.describe(function)
-        start = functools.partial(
-            function, **await self._fill(plan.needs), **dict.fromkeys(plan.injected, self._injected)
-        )
-        if plan.yields:
-            value = await (self._enter_async(start()) if plan.is_async else self._enter_plain(start))
-        else:
-            value = await (start() if plan.is_async else concurrency.resolve(await self._thread.run(start)))
-        self._values.setdefault(key, value)
-        return value
+    async def _value_of(self, dependency: Any) -> Any:
+        if self._overrides:
+            dependency = next((new for old, new in self._overrides.items() if old == dependency), None) or dependency
+        plan = self._dependencies.describe(dependency)
+        given = await self._fill(plan.needs) if plan.needs else {}
+        for name in plan.injected:
+            given[name] = self._injected
+        if plan.is_async:
+            return await (self._enter_async(dependency(**given)) if plan.yields else dependency(**given))
+        start = functools.partial(dependency, **given)
+        return await (self._enter_plain(start) if plan.yields else concurrency.resolve(await self._thread.run(start)))
 
     async def _enter_async(self, made: Any) -> Any:
         manager = made if hasattr(made, "__aenter__") else contextlib.asynccontextmanager(lambda: made)()

@@ -34,7 +34,7 @@ def inline_refs(schema: dict[str, Any]) -> dict[str, Any]:
             if key in _SCHEMA_MAPS and isinstance(value, dict):
                 if key != "$defs":
                     copy[key] = {name: walk(child, inside) for name, child in value.items()}
-            elif key != "discriminator":  # OpenAPI's, and it points into the definitions that go
+            elif key != "discriminator":  # This keyword of OpenAPI points into the definitions, which are removed.
                 copy[key] = value if key in _DATA else walk(value, inside)
         reference = str(copy.get("$ref", ""))
         if (name := reference.removeprefix("#/$defs/")) not in definitions:
