@@ -16,7 +16,7 @@ from typing import Any, get_args, get_origin
 import msgspec
 
 from .encoding import NoJsonForm, field_names, plain_form
-from .hints import hints_of, is_alias, is_typed_dict, is_union
+from .hints import hints_of, is_alias, is_typed_dict, is_union, writes_aliases
 
 Trim = Callable[[Any], Any]
 _SCALARS = (str, bytes, int, float, type(None))
@@ -160,7 +160,8 @@ class _Compiler:
 
 
 def _serialized(kind: Any, value: Any) -> Any:
-    return kind.__pydantic_serializer__.to_python(value, mode="json", by_alias=True, fallback=plain_form)
+    by_alias = writes_aliases(kind)
+    return kind.__pydantic_serializer__.to_python(value, mode="json", by_alias=by_alias, fallback=plain_form)
 
 
 def _may_hold(kind: Any, value: Any) -> bool:

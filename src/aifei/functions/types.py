@@ -18,7 +18,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import msgspec
 
 from .encoding import to_json
-from .hints import hints_of, is_alias, is_pydantic, is_typed_dict, is_union
+from .hints import hints_of, is_alias, is_pydantic, is_typed_dict, is_union, writes_aliases
 from .schema import inline_refs, with_items
 from .unions import branching, check_attempts, remembering
 from .validator import ArgumentError, Validator, unknown_name
@@ -26,7 +26,7 @@ from .validator import ArgumentError, Validator, unknown_name
 # Arguments are data in which a misspelled field is an error. Output is checked without building any of the user's
 # classes, which would run their code a second time.
 Mode = Literal["data", "arguments", "output"]
-Inside = Mapping[Any, Callable[[], Any]]  # the types being adapted, and how one refers to itself
+Inside = Mapping[Any, Callable[[], Any]]  # For each type that is being adapted, it makes a reference to that type.
 NONE = type(None)
 
 _PLAIN = {str, int, float, bool, bytes, NONE, Any, dict, list}
@@ -42,7 +42,7 @@ class Custom(type):
     describe: Callable[[], dict[str, Any]]
 
     def __instancecheck__(cls, instance: object) -> bool:
-        return True  # msgspec asks this of whatever `load` returned
+        return True  # msgspec asks this of whatever `load` returned.
 
 
 def _custom(load: Callable[[Any], Any], describe: Callable[[], dict[str, Any]]) -> Custom:
@@ -62,7 +62,7 @@ def load(value: Any, adapted: Any, strict: bool = False) -> Any:
 def _describe_custom(kind: Any) -> dict[str, Any]:
     if not isinstance(kind, Custom):
         raise TypeError(f"{getattr(kind, '__name__', kind)} has no JSON form: use a dataclass, a TypedDict or a model")
-    return kind.describe() or {"title": "Any"}  # msgspec takes an empty schema for none
+    return kind.describe() or {"title": "Any"}  # msgspec takes an empty schema for a missing one.
 
 
 def describe(adapted: Any) -> dict[str, Any]:
@@ -96,8 +96,8 @@ def adapt(annotation: Any, mode: Mode = "data", inside: Inside = types.MappingPr
         if any(map(is_pydantic, arguments)):
             return _pydantic(annotation, mode)
         return _annotated(arguments[0], arguments[1:], mode, inside)
-    if origin is list and mode != "output" and any(map(is_pydantic, arguments)):  # one crossing, not one for each
-        return _pydantic(annotation, mode)
+    if origin is list and mode != "output" and any(map(is_pydantic, arguments)):
+        return _pydantic(annotation, mode)  # One call of pydantic is faster than one for each item.
     if origin is not None and origin is not Literal:
         adapted = tuple(item if item is ... else adapt(item, mode, inside) for item in arguments)
         if is_union(annotation):
@@ -111,7 +111,7 @@ def adapt(annotation: Any, mode: Mode = "data", inside: Inside = types.MappingPr
             return inside[annotation]()
         if is_pydantic(annotation):
             return _pydantic(annotation, mode)
-        if annotation is datetime.datetime and mode == "arguments":  # models and people leave out seconds and zones
+        if annotation is datetime.datetime and mode == "arguments":  # Models often leave out seconds and zones.
             return _custom(_read_datetime, lambda: {"type": "string", "format": "date-time"})
         if isinstance(annotation, typing.NewType):
             return adapt(annotation.__supertype__, mode, inside)
@@ -126,7 +126,7 @@ def adapt(annotation: Any, mode: Mode = "data", inside: Inside = types.MappingPr
             or is_typed_dict(annotation)
         ):
             return _named(annotation, inside, lambda inside: _record(annotation, mode, inside))
-    describe(annotation)  # only to fail now, not at the first listing
+    describe(annotation)  # A type with no JSON form fails now, and not at the first listing.
     return annotation
 
 
@@ -142,7 +142,7 @@ def _read_datetime(value: Any) -> datetime.datetime:
 
 def _named(kind: Any, inside: Inside, build: Callable[[Inside], Any]) -> Any:
     """A type that may refer to itself."""
-    name = f"{kind.__name__}Ref"  # not the name that msgspec gives its twin
+    name = f"{kind.__name__}Ref"  # msgspec uses the plain name for the type's twin.
 
     @functools.cache
     def itself() -> Custom:
@@ -157,10 +157,11 @@ def _named(kind: Any, inside: Inside, build: Callable[[Inside], Any]) -> Any:
 def _pydantic(annotation: Any, mode: Mode) -> Custom:
     import pydantic
 
-    with warnings.catch_warnings(action="ignore"):  # of a Field's alias and default, which `Function` applies itself
+    with warnings.catch_warnings(action="ignore"):  # It warns of aliases and defaults, which `Function` applies.
         adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(annotation)
-    if mode == "output":  # a model need not be able to read what it writes, so only its schema can judge
-        schema = functools.cache(lambda: inline_refs(adapter.json_schema(mode="serialization")))
+    if mode == "output":  # A model need not be able to read what it writes, so only its schema can judge.
+        by_alias = writes_aliases(annotation)
+        schema = functools.cache(lambda: inline_refs(adapter.json_schema(mode="serialization", by_alias=by_alias)))
         validator = functools.cache(lambda: Validator(schema()))
 
         def check(value: Any) -> Any:
@@ -180,7 +181,7 @@ def _pydantic(annotation: Any, mode: Mode) -> Custom:
         if isinstance(value, (dict, list)) and members() > 1:
             check_attempts(value, members())
         try:
-            return adapter.validate_json(to_json(value))  # strict models accept dates and enums only from JSON
+            return adapter.validate_json(to_json(value))  # Strict models accept dates and enums only from JSON.
         except pydantic.ValidationError as error:
             first = error.errors(include_input=False)[0]
             where = ".".join(map(str, first["loc"]))
@@ -197,7 +198,7 @@ def _annotated(base: Any, notes: tuple[Any, ...], mode: Mode, inside: Inside) ->
     constraints, pattern = gather(*_CONSTRAINTS), gather("pattern")
     words: dict[str, Any] = next(({"description": note} for note in notes if isinstance(note, str)), {})
     words |= gather("title", "description", "examples", "extra_json_schema")
-    if (constraints or pattern) and is_union(base):  # msgspec constrains members, not unions
+    if (constraints or pattern) and is_union(base):  # msgspec can constrain a union's members, but not the union.
         rule = msgspec.Meta(**constraints, **pattern)
         members = tuple(m if m is NONE else _annotated(m, (rule,), mode, inside) for m in get_args(base))
         adapted = _union(members, None)
@@ -205,10 +206,10 @@ def _annotated(base: Any, notes: tuple[Any, ...], mode: Mode, inside: Inside) ->
         adapted = base if "tz" in constraints else adapt(base, mode, inside)
         if constraints:
             adapted = Annotated[adapted, msgspec.Meta(**constraints)]
-        if pattern:  # Python's `re` can backtrack for hours on a short string; the schema validator cannot
+        if pattern:  # Python's `re` can backtrack for hours on a short string, and the schema validator cannot.
             adapted = _tested(adapted, Validator(pattern).check, pattern)
     for note in notes:
-        if type(note).__name__ == "Predicate" and mode != "output":  # of annotated_types
+        if type(note).__name__ == "Predicate" and mode != "output":  # This is the class of annotated_types.
             adapted = _tested(adapted, functools.partial(_require, note.func), {})
     return Annotated[adapted, msgspec.Meta(**words)] if words else adapted
 
@@ -232,12 +233,12 @@ def _union(members: tuple[Any, ...], unchanged: Any) -> Any:
         msgspec.json.Decoder(union)
         return union
     except TypeError:
-        pass  # msgspec unites only what it can tell apart at a glance
+        pass  # msgspec takes a union only if the JSON type or a tag tells its members apart.
     fields = functools.cache(lambda: [set(describe(member).get("properties", ())) for member in members])
 
     def load_first(value: Any) -> Any:
         order: Any = range(len(members))
-        if isinstance(value, dict):  # prefer the member that would drop the least
+        if isinstance(value, dict):  # The member that would drop the fewest keys is tried first.
             order = sorted(order, key=lambda index: len(value.keys() - fields()[index]) if fields()[index] else 0.5)
         failures = []
         for index in order:
@@ -255,8 +256,8 @@ def _record(kind: Any, mode: Mode, inside: Inside) -> Any:
     hints = {name: hint for name, hint in hints_of(kind).items() if get_origin(hint) is not typing.ClassVar}
     adapted = {name: adapt(hint, mode, inside) for name, hint in hints.items()}
     is_struct = hasattr(kind, "__struct_fields__")
-    if adapted == hints and is_struct and mode != "output":  # a Struct says itself whether it forbids other fields
-        return kind
+    if adapted == hints and is_struct and mode != "output":
+        return kind  # A Struct says itself whether it forbids other fields.
     closed = mode == "arguments" and not is_struct
     twin = _typed_dict_twin(kind, adapted) if is_typed_dict(kind) else _struct_twin(kind, adapted, mode)
     if mode == "output":
@@ -295,5 +296,5 @@ def _struct_twin(kind: Any, adapted: dict[str, Any], mode: Mode) -> Any:
             )
     kept = ("tag", "tag_field", "forbid_unknown_fields", "array_like", "omit_defaults") if is_struct else ()
     options = {key: getattr(kind.__struct_config__, key) for key in kept}
-    doc = None if (kind.__doc__ or "").startswith(f"{kind.__name__}(") else kind.__doc__  # a dataclass makes one up
+    doc = None if (kind.__doc__ or "").startswith(f"{kind.__name__}(") else kind.__doc__  # A dataclass makes one up.
     return msgspec.defstruct(kind.__name__, fields, kw_only=True, namespace={"__doc__": doc}, **options)
