@@ -204,3 +204,17 @@ async def test_two_users_with_crashes_and_a_failing_model(guarded, vendor, seed)
     assert set(paid.values()) == {1} and all(bill.startswith(name) and "refused" not in bill for name, bill in paid)
     for saved in ann, bob:
         assert [message.text for message in Conversation.from_json(saved).messages].count("Done.") == 4
+
+
+async def test_a_user_who_is_refused_loses_their_last_list(provide):
+    allowed = {"ann"}
+    server = Server("shop", authorize=lambda request: "ann" if request.headers["authorization"] in allowed else None)
+    server.tool(lambda: "", name="tool")
+    async with server, serving(server.asgi()) as url:
+        provider = provide(Client.http(f"{url}/mcp"), headers=by_token, cache_ttl=0)
+        assert await provider.tools(as_user("ann"))
+        allowed.clear()
+        with pytest.raises(TransportError, match="403"):
+            await provider.tools(as_user("ann"), or_last=True)
+    with pytest.raises(TransportError):
+        await provider.tools(as_user("ann"), or_last=True)

@@ -160,8 +160,11 @@ class Adapter:
             if isinstance(part, wire.ToolCallPart):
                 if reason == "content_filter":
                     continue
+                if not isinstance(part.tool_name, str):  # The SDKs check nothing in a stream.
+                    raise self._unusable("a call's name is not text", usage)
                 # Some servers count from zero in each answer, and a decision on one call must never fit another.
-                if not part.tool_call_id or part.tool_call_id in ids or part.tool_call_id in request.used_ids:
+                given = part.tool_call_id
+                if not (given and isinstance(given, str)) or given in ids or given in request.used_ids:
                     part = replace(part, tool_call_id=f"call_{secrets.token_hex(12)}")
                 ids.add(part.tool_call_id)
             parts.append(part)

@@ -95,6 +95,8 @@ class Agent:
             raise TypeError(f"An agent needs a ChatModel(name, ...) or app.model(name), not a {type(model).__name__}.")
         if needs_approval is not None and not callable(needs_approval):
             raise TypeError("`needs_approval` is a function of the call and the prompt.")
+        if approve is not None and not callable(approve):
+            raise TypeError("`approve` is a function of the tool and its arguments.")
         self.model, self.name, self.role, self.instruction = model, name, role, instruction
         self.needs_approval, self.approve = needs_approval, approve
         given = list(tools)

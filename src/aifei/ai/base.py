@@ -29,6 +29,7 @@ class Model(ModelSettings):
     """A model whose connections live on the background loop, so that they outlast the loops of its callers."""
 
     _connection: "tuple[asyncio.AbstractEventLoop, Adapter] | None" = None
+    _connecting: tuple[asyncio.AbstractEventLoop, asyncio.Lock] | None = None
 
     async def run(self, operation: "Callable[[Adapter], Coroutine[Any, Any, T]]") -> T:
         """Run an operation of the adapter where the connections are. The first one loads the vendors' libraries."""
@@ -40,11 +41,13 @@ class Model(ModelSettings):
 
     async def _adapter(self) -> "Adapter":
         loop = asyncio.get_running_loop()  # It is another one after a fork, and then the connections are not ours.
-        if self._connection is None or self._connection[0] is not loop:
-            adapter = await concurrency.call(self._load)  # The imports take seconds, so the loop is kept free.
+        if self._connecting is None or self._connecting[0] is not loop:
+            self._connecting = loop, asyncio.Lock()
+        async with self._connecting[1]:  # First requests that arrive together would otherwise each take a thread.
             if self._connection is None or self._connection[0] is not loop:
-                self._connection = loop, adapter
-        return self._connection[1]
+                # The imports take seconds, so the loop is kept free.
+                self._connection = loop, await concurrency.call(self._load)
+            return self._connection[1]
 
     def _load(self) -> "Adapter":
         try:

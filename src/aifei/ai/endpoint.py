@@ -80,13 +80,17 @@ _OPERATION = re.compile(r"/(chat/completions|responses|embeddings|messages|inter
 
 
 def _dialect(standard: str | None, provider: str | None, location: str | None) -> str:
-    if standard:
-        if standard.lower() not in _BY_NAME:
-            raise ValueError(f"Unknown standard {standard!r}. The known ones are: {', '.join(_BY_NAME)}.")
-        return _BY_NAME[standard.lower()]
-    named = _BY_NAME.get((provider or "").lower())
-    if provider and not named and location is None:  # Its key must not go to OpenAI.
-        raise ValueError(f"The provider {provider!r} needs an API URL. These need none: {', '.join(_BY_NAME)}.")
+    provider = (provider or "").lower()
+    named, chosen = _BY_NAME.get(provider), _BY_NAME.get((standard or "").lower())
+    if standard and not chosen:
+        raise ValueError(f"Unknown standard {standard!r}. The known ones are: {', '.join(_BY_NAME)}.")
+    if provider and location is None:  # One provider's key and prompts must not go to another's host.
+        if not named:
+            raise ValueError(f"The provider {provider!r} needs an API URL. These need none: {', '.join(_BY_NAME)}.")
+        if chosen and _DIALECTS[chosen].home != _DIALECTS[named].home:
+            raise ValueError(f"The provider {provider!r} needs an API URL to be asked in the standard {standard!r}.")
+    if chosen:
+        return chosen
     found = next((n for n, d in _DIALECTS.items() if d.selected_by and re.search(d.selected_by, location or "")), None)
     # "openai" and "google" each name a vendor with two dialects, and then the URL says which.
     if named is None or (found and provider in ("openai", "google") and _DIALECTS[found].home == _DIALECTS[named].home):

@@ -1,5 +1,6 @@
 """What a turn yields and returns, and the JSON form of each."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -102,8 +103,11 @@ Event = str | Reasoning | ToolCall | ToolProgress | ToolResult | Failure | Reply
 
 
 def event_to_json(event: Event) -> str:
-    """Return an event as one line of JSON: an object whose `type` says which it is."""
-    return saving.dump(_data(event))
+    """Return an event as one line of JSON: an object whose `type` says which it is. NaN becomes null."""
+    text = saving.dump(_data(event))
+    if "NaN" in text or "Infinity" in text:  # Python reads these as numbers, but a browser refuses the whole line.
+        return saving.dump(json.loads(text, parse_constant=lambda name: None))
+    return text
 
 
 def event_from_json(text: str | bytes) -> Event:

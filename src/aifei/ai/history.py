@@ -7,7 +7,7 @@ from typing import Any
 from pydantic_ai import messages as wire
 
 from .endpoint import GOOGLE_DIALECTS
-from .messages import Message, Part, ToolCall
+from .messages import Message, Part, ToolCall, sendable
 from .settings import ModelSettings
 from .tools import IMAGES, readable
 
@@ -40,7 +40,7 @@ class History:
                 history.append(self._restored(message.original) or _plain_response(message))
                 pending = []
             elif message.role == "system":
-                pending += [wire.SystemPromptPart(message.text)] if message.text else []
+                pending += [wire.SystemPromptPart(sendable(message.text))] if message.text else []
             elif message.role == "user":
                 pending.append(wire.UserPromptPart(_content(message.parts)))
             elif message.role == "tool" and message.call:
@@ -83,12 +83,15 @@ def _content(parts: Sequence[Part]) -> Any:
         if not isinstance(part, str):
             content.append(wire.BinaryContent(part.data, media_type=part.mime_type))
         elif content and isinstance(content[-1], str):
-            content[-1] += f"\n{part}"
+            content[-1] += f"\n{sendable(part)}"
         else:
-            content.append(part)
+            content.append(sendable(part))
     return content[0] if len(content) == 1 and isinstance(content[0], str) else content
 
 
 def _plain_response(message: Message) -> wire.ModelResponse:
-    calls = [wire.ToolCallPart(call.name, call.arguments, call.id) for call in message.tool_calls]
-    return wire.ModelResponse([wire.TextPart(message.text), *calls] if message.text else calls)
+    parts: list[wire.ModelResponsePart] = [wire.TextPart(sendable(message.text))] if message.text else []
+    for call in message.tool_calls:
+        arguments = sendable(call.arguments) if isinstance(call.arguments, str) else call.arguments
+        parts.append(wire.ToolCallPart(call.name, arguments, call.id))
+    return wire.ModelResponse(parts)

@@ -33,6 +33,14 @@ class Media:
 Part = str | Media
 
 
+def sendable(text: str) -> str:
+    """Return text with a question mark for each lone surrogate, which no request could carry.
+
+    A browser that cuts an emoji in half sends one, and a file name from the system may hold some.
+    """
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
 class CalledTool(Protocol):
     """The tool that a `ToolCall` is for. It is a `FunctionTool`, which describes each member."""
 
@@ -125,6 +133,8 @@ class Message:
 
 
 def _text_of(parts: Sequence[Part]) -> str:
+    if len(parts) == 1 and isinstance(text := parts[0], str):
+        return text
     return "\n".join([part for part in parts if isinstance(part, str)])
 
 
@@ -149,13 +159,12 @@ class Prompt:
         """Make a prompt of text, a list of text and media, or a list of messages. Raises TypeError for all else."""
         if isinstance(given, Prompt):
             return cls(given.messages, {**given.attrs, **(attrs or {})})
-        items = [given] if isinstance(given, str | Media | Message) else list(given)
+        items = [given] if isinstance(given, str | Media | Message | Mapping) else list(given)
         messages = [item for item in items if isinstance(item, Message)]
         parts = [item for item in items if isinstance(item, str | Media)]
         if not items or len(items) not in (len(messages), len(parts)):
             raise TypeError("A prompt is text, a list of text and Media, or a list of Message.")
-        # A browser that cuts an emoji in half sends a lone surrogate, which no request could carry.
-        parts = [part.encode(errors="replace").decode() if isinstance(part, str) else part for part in parts]
+        parts = [sendable(part) if isinstance(part, str) else part for part in parts]
         return cls(messages or [Message("user", parts)], attrs or {})
 
     @property

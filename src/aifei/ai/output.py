@@ -1,5 +1,6 @@
 """Structured output: the schema that a model is given, and the check of its answer."""
 
+import contextlib
 import functools
 import re
 import sys
@@ -23,11 +24,7 @@ class Output:
 
     def parse(self, text: str) -> Any:
         """Return the value in an answer. Raises ValueError if there is none that fits."""
-        fenced = re.search(r"^```\w*\n(.*)\n```", text, re.DOTALL | re.MULTILINE)  # Models add a fence regardless.
-        try:
-            value = msgspec.json.decode(fenced[1] if fenced else text)
-        except (msgspec.DecodeError, RecursionError):
-            raise ValueError("That is not JSON") from None
+        value = _json_in(text)
         if self._validator is None:
             return convert(value, self._type)
         self._validator.check(value)
@@ -54,3 +51,12 @@ class Output:
         if isinstance(found, type) and to_json((typed := cls(found)).schema) == to_json(stored["schema"]):
             return typed
         return cls(stored["schema"])
+
+
+def _json_in(text: str) -> Any:
+    """Return the value of a text, or of the code fence in it, which models add regardless. Raises ValueError."""
+    fenced = text.partition("```")[2].rpartition("```")[0]
+    for candidate in text, re.sub(r"^[A-Za-z]\w*(?=[\s{\[])", "", fenced):  # A fence may name its language.
+        with contextlib.suppress(ValueError, RecursionError):
+            return msgspec.json.decode(candidate)
+    raise ValueError("That is not JSON")

@@ -78,10 +78,12 @@ def message_from(data: Json) -> Message:
     role, content = data["role"], data["content"]
     if role not in ("system", "user", "assistant", "tool"):
         raise ValueError(f"a message has the role {role!r}")
+    if (original := data.get("original")) and not {"host", "model", "response"} <= original.keys():
+        raise ValueError("a message's record of its vendor's answer is incomplete")
     return Message(
         role,
         content if isinstance(content, str) else parts_from(content),
         [call_from(call) for call in data.get("tool_calls", ())],
         call_from(data["call"]) if role == "tool" else None,
         data.get("is_error", False),
-    ).with_original(data.get("original"))
+    ).with_original(original)

@@ -16,7 +16,7 @@ import msgspec
 
 from ..functions import ArgumentError, Function, ToolError, to_json
 from ..spelling import did_you_mean
-from .messages import Media, Message, Part, Prompt, ToolCall, ToolResult
+from .messages import Media, Message, Part, Prompt, ToolCall, ToolResult, sendable
 from .schemas import Schema, portable_schema
 
 MAX_RESULT_CHARS = 100_000
@@ -26,6 +26,7 @@ IMAGES = {"image/png", "image/jpeg", "image/webp"}  # Every vendor reads these.
 _log = logging.getLogger("aifei.ai")
 _TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")  # Every vendor allows this.
 _ARGUMENT_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")  # This is Anthropic's rule.
+_DEEPEST = 100  # Arguments with more levels could exhaust the stack when they are copied or stored.
 
 
 @dataclass(eq=False)
@@ -218,7 +219,16 @@ def _arguments_of(given: Any) -> dict[str, Any] | str:
             value = msgspec.json.decode(value)
     except (ValueError, RecursionError):
         return text
-    return {} if value is None else value if isinstance(value, dict) else text
+    return {} if value is None else value if isinstance(value, dict) and not _is_too_deep(value) else text
+
+
+def _is_too_deep(arguments: dict[str, Any]) -> bool:
+    level: list[Any] = [arguments]
+    for _ in range(_DEEPEST):
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        if not (level := [child for child in children if isinstance(child, (dict, list))]):
+            return False
+    return True
 
 
 def _left_out(media: Media) -> str:
@@ -232,21 +242,22 @@ def readable(parts: Iterable[Part], mime_types: Container[str]) -> list[Part]:
 
 def result_message(call: ToolCall, result: ToolResult, max_chars: int, max_media_bytes: int) -> Message:
     """Return the message that gives a model the result of its call."""
-    return Message("tool", bounded(result, max_chars, max_media_bytes), call=call.detached(), is_error=result.is_error)
+    text, media = bounded(result, max_chars, max_media_bytes)
+    return Message("tool", [text, *media], call=call.detached(), is_error=result.is_error)
 
 
-def bounded(result: ToolResult, max_chars: int, max_media_bytes: int) -> list[Part]:
-    """Return a result as a model gets it: one text of bounded size, then the media that fit."""
+def bounded(result: ToolResult, max_chars: int, max_media_bytes: int) -> tuple[str, list[Media]]:
+    """Return a result as a model gets it: one text of bounded size, and the media that fit."""
     text = result.text
     notes = [f"[Cut: the first {max_chars:,} of {len(text):,} characters.]"] if len(text) > max_chars else []
-    media: list[Part] = []
+    media = []
     for part in result.content:
-        if isinstance(part, Media) and len(part.data) > max_media_bytes:
+        if not isinstance(part, Media):
+            continue
+        if len(part.data) > max_media_bytes:
             notes.append(_left_out(part))
-        elif isinstance(part, Media):
+        else:
             media.append(part)
             max_media_bytes -= len(part.data)
-    # A file name from the system may hold lone surrogates, which no request could carry.
-    text = "\n".join([text[:max_chars], *notes]).encode(errors="replace").decode()
-    text = text if text.strip() else "[No text.]" if media else "[No output.]"
-    return [text, *media]
+    text = sendable("\n".join([text[:max_chars], *notes]) if notes else text)
+    return text if text.strip() else "[No text.]" if media else "[No output.]", media

@@ -151,6 +151,8 @@ class Provider:
             listed = await self.client.list_tools(headers=headers)
             is_theirs = user is not None and user == await self.user_key(headers)  # A login may have come between.
         except Exception as error:
+            if isinstance(error, TransportError) and error.status in (401, 403) and self._known.get(user):
+                self._known.put(user, [])  # A user who is refused has no last list.
             return error  # The callers raise it, if any are left.
         if not self._warned and (idle := self.allows.unmatched([tool.name for tool in listed])):
             self._warned = True
@@ -233,7 +235,7 @@ class Provider:
             return self.client.on_progress and self.client.on_progress(done, total, message)
 
         try:
-            headers = await self.headers_for(prompt)
+            headers = await self.headers_for(prompt) if self.headers else None
             return await self.call_tool(name, arguments, headers=headers, on_progress=prompt.on_progress and report)
         except RpcError as error:
             raise ToolError(error.message) from None

@@ -8,7 +8,7 @@ from typing import Any, Self
 import msgspec
 from agents import RunContextWrapper
 from agents.mcp import MCPServer, MCPToolMetaContext
-from mcp.types import CallToolResult, GetPromptResult, ListPromptsResult, Tool
+from mcp.types import CallToolResult, GetPromptResult, ListPromptsResult, TextContent, Tool
 
 from .shared import MOST_LISTS, Definition, Tools
 
@@ -59,7 +59,9 @@ class ProviderServer(MCPServer):
         """Call a tool as the run's user. A failure is a result whose text starts with `Error: `."""
         run = (meta or {}).get(_RUN)
         outcome = await self._tools.run(tool_name, meta, arguments or {}, run and run.context)
-        content = [{"type": "text", "text": outcome.text}]
+        content: list[Any] = [
+            TextContent(type="text", text=outcome.text)
+        ]  # A dict is tried against each kind of block.
         for image in outcome.images:
             content.append(
                 {"type": "image", "data": base64.b64encode(image.data).decode(), "mimeType": image.mime_type}

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
+import msgspec
+
 from ...ai import FunctionTool, Media, Prompt
 from ...ai.tools import IMAGES, MAX_MEDIA_BYTES, MAX_RESULT_CHARS, Toolbox, bounded, readable
 from ...mcp.protocol.errors import McpError
@@ -15,6 +17,7 @@ from ..provider import Provider
 _log = logging.getLogger("aifei.bridge")
 _NOBODY = Prompt()
 _ROUTE = "aifei/route"
+_MOST_TOOLS = 1024
 MOST_LISTS = 64  # So many different lists are kept in a framework's form.
 
 
@@ -47,8 +50,7 @@ class Definition:
     route: dict[str, Any]
 
 
-@dataclass
-class Outcome:
+class Outcome(msgspec.Struct):
     """A call's result, within the adapter's limits."""
 
     text: str
@@ -91,6 +93,10 @@ class Tools:
         self._max_chars = options.get("max_result_chars", MAX_RESULT_CHARS)
         self._max_media_bytes = options.get("max_media_bytes", MAX_MEDIA_BYTES)
         self._define = functools.lru_cache(maxsize=MOST_LISTS)(_definitions)
+        self._tool = functools.lru_cache(maxsize=_MOST_TOOLS)(self._make_tool)
+
+    def _make_tool(self, name: str) -> FunctionTool:
+        return FunctionTool(name, "", {}, functools.partial(self.provider.call_for_model, name))
 
     def _prompt(self, context: Any) -> Prompt:
         return Prompt(attrs=self._attrs_of(context)) if self.provider.headers else _NOBODY
@@ -108,11 +114,15 @@ class Tools:
         if route and _ROUTE in route:
             name, real_names = route[_ROUTE]
             arguments = {real_names.get(key, key): value for key, value in arguments.items()}
-        tool = FunctionTool(name, "", {}, functools.partial(self.provider.call_for_model, name))
-        result = await tool.call(arguments, self._prompt(context))
-        parts = readable(bounded(result, self._max_chars, self._max_media_bytes), IMAGES)
-        text = "\n".join([part for part in parts if isinstance(part, str)])
-        return Outcome(text, [part for part in parts if isinstance(part, Media)], result.structured, result.is_error)
+        result = await self._tool(name).call(arguments, self._prompt(context))
+        text, media = bounded(result, self._max_chars, self._max_media_bytes)
+        images = []
+        for part in readable(media, IMAGES) if media else ():
+            if isinstance(part, Media):
+                images.append(part)
+            else:
+                text += f"\n{part}"
+        return Outcome(text, images, result.structured, result.is_error)
 
 
 def _definitions(tools: tuple[FunctionTool, ...]) -> tuple[Definition, ...]:
