@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from msgspec import Struct
+
 from ....concurrency import spawn
 from ...protocol import apps, errors, messages, types
 from ...protocol.errors import RpcError
@@ -41,22 +43,23 @@ def _noticing_the_end() -> Iterator[None]:
         raise _CallEnded(errors.INTERNAL_ERROR, "The call has ended.") from None
 
 
-class Caller:
-    """One running call, as the upstream's client sees it. Without `gives_roots`, the caller's roots stay here."""
+def without_roots(capabilities: dict[str, Any]) -> dict[str, Any]:
+    """Return the capabilities of a caller whose roots the upstream must not get."""
+    return {name: value for name, value in capabilities.items() if name != "roots"}
 
-    __slots__ = ("_client", "_ctx", "exchange", "gives_roots")
 
-    def __init__(self, exchange: Exchange, ctx: Context, client: Upstream, gives_roots: bool) -> None:
-        self.exchange, self._ctx, self._client = exchange, ctx, client
-        self.gives_roots = gives_roots and "roots" in exchange.capabilities
+class Caller(Struct, eq=False):
+    """One running call, as the upstream's client sees it. It may be asked only what `client_capabilities` has."""
+
+    exchange: Exchange
+    client_capabilities: dict[str, Any]
+    _ctx: Context
+    _client: Upstream
 
     @property
-    def client_capabilities(self) -> dict[str, Any]:
-        """What the caller has declared."""
-        declared = self.exchange.capabilities
-        if "roots" in declared and not self.gives_roots:
-            return {name: value for name, value in declared.items() if name != "roots"}
-        return declared
+    def gives_roots(self) -> bool:
+        """Whether the upstream may ask for this caller's roots."""
+        return "roots" in self.client_capabilities
 
     @property
     def log_level(self) -> str | None:
@@ -159,13 +162,15 @@ class Owner:
         """Take note of who uses the connection."""
         if self._mixed:
             return
-        if self._user is _NOBODY:
-            self._user = exchange.owner
-        if self._user != exchange.owner:
-            self._mixed = True
-            self._sessions.clear()
-        elif exchange.session and (gives_roots or exchange.session not in self._sessions):
-            self._sessions[exchange.session] = gives_roots
+        session = exchange.session
+        if self._user != (user := exchange.owner):
+            if self.is_used:
+                self._mixed = True
+                self._sessions.clear()
+                return
+            self._user = user
+        if session and (gives_roots or session not in self._sessions):
+            self._sessions[session] = gives_roots
 
     def _listening(self) -> list[Session]:
         return [session for session in list(self._sessions) if session.listener]
@@ -229,7 +234,8 @@ class Owner:
             exchange = Exchange(None, method, messages.EMPTY, _StandingStream(session))
             exchange.session, exchange.version = session, session.version
             inside, ctx = self._contexts.open(exchange)
-            caller = Caller(exchange, ctx, self.client, self._sessions.get(session, False))
+            declared = session.capabilities if self._sessions.get(session) else without_roots(session.capabilities)
+            caller = Caller(exchange, declared, ctx, self.client)
             if needed in caller.client_capabilities:
                 with inside:
                     return await self._ask(caller, method, params)

@@ -37,6 +37,7 @@ class Connection:
     ) -> None:
         self.client, self.owner, self.offer = client, owner, offer
         owner.client = client
+        self.loop = asyncio.get_running_loop()
         self.failure: Exception | None = None  # Why the latest fetch failed.
         self.tried = False
         self.opened_at = self.used_at = time.monotonic()

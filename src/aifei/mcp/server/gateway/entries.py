@@ -1,6 +1,7 @@
 """The entries of a mounted server: each relays its requests under the upstream's own name."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
 import msgspec
@@ -13,7 +14,7 @@ from ..catalog.overrides import Rules
 from ..context import Context
 from ..core.exchange import Exchange, Result
 from . import uris
-from .logins import relay_after_visits
+from .logins import relay_with_visits
 from .offer import Offer
 
 
@@ -50,21 +51,17 @@ class MountedEntry(Entry):
             self.scopes, self.tags, self.replay, self.task = real.scopes, real.tags, real.replay, real.task
             self.settings, self.unknown_fields = {"pinned": real.settings.get("pinned")}, real.unknown_fields
 
-    async def run(self, exchange: Exchange, ctx: Context | None) -> Result:
+    def run(self, exchange: Exchange, ctx: Context) -> Awaitable[Result]:  # type: ignore[override]
         """Relay the request under the upstream's own name."""
-        assert ctx is not None
         source, given = self._source, exchange.params
         if self.listing.capability == "resources":
             params = {"uri": uris.unqualify(given.uri, source.key)}
             params |= {"cursor": given.cursor} if getattr(given, "cursor", None) else {}
         else:
             params = {"name": self.original.name, "arguments": given.arguments}
-        try:
-            return await source.relay(params, exchange, ctx, self._offer)
-        except RpcError as error:
-            if error.code != errors.URL_ELICITATION_REQUIRED or not exchange.stateless:
-                raise
-            return await relay_after_visits(error, ctx, lambda: source.relay(params, exchange, ctx, self._offer))
+        if exchange.stateless:
+            return relay_with_visits(functools.partial(source.relay, params, exchange, ctx, self._offer), ctx)
+        return source.relay(params, exchange, ctx, self._offer)
 
     async def complete(self, exchange: Exchange, ctx: Context) -> types.Completion:
         """Ask the upstream. One that has no completion suggests nothing."""

@@ -10,22 +10,21 @@ from ..core.exchange import Result
 _MOST_ROUNDS = 3  # A user may agree to visit a page well before they are done with it.
 
 
-async def relay_after_visits(error: RpcError, ctx: Context, relay: Callable[[], Awaitable[Result]]) -> Result:
-    """Ask the caller to visit the pages that an error names, and then relay the request again.
+async def relay_with_visits(relay: Callable[[], Awaitable[Result]], ctx: Context) -> Result:
+    """Relay a request. If its error names pages, ask the caller to visit them, and then relay it again.
 
-    The error says that the request was not carried out, so sending it again runs nothing twice. Raises `ToolError`,
+    That error says that the request was not carried out, so sending it again runs nothing twice. Raises `ToolError`,
     with the pages' URLs in its text, if the caller declines or cannot be asked.
     """
-    for _ in range(_MOST_ROUNDS):
-        if not await _agrees(error, ctx):
-            break
+    rounds = 0
+    while True:
         try:
             return await relay()
-        except RpcError as again:
-            if again.code != URL_ELICITATION_REQUIRED:
+        except RpcError as error:
+            if error.code != URL_ELICITATION_REQUIRED:
                 raise
-            error = again
-    raise ToolError(with_pages_in_words(error))
+            if (rounds := rounds + 1) > _MOST_ROUNDS or not await _agrees(error, ctx):
+                raise ToolError(with_pages_in_words(error)) from None
 
 
 async def _agrees(error: RpcError, ctx: Context) -> bool:

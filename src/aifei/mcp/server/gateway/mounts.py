@@ -79,10 +79,11 @@ class Mounts(Service):
                 listener.offer(f"notifications/{kind}/list_changed", {})
 
     def _changed(self, kind: str) -> None:
-        if kind == "resources":
-            self._gateway.resource_changes += 1
-            if any(source.has_ui for source in self.sources):  # The URIs of their pages may have changed.
-                self._catalog.changed("tools")
+        self._gateway.resource_changes += kind == "resources"
+        for source in (sources := self.sources):
+            source.forget_tables()
+        if kind == "resources" and any(source.has_ui for source in sources):  # Their pages' URIs may have changed.
+            self._catalog.changed("tools")
 
     def _make(self, mount: Mount, others: Iterable[MountedSource]) -> MountedSource:
         key = uris.new_key(mount.rules.name, [source.key for source in others])

@@ -21,7 +21,7 @@ from ..context import Context
 from ..core.exchange import Exchange, Result
 from ..limits import unavailable
 from ..state.user_state import caller_key
-from .callers import Caller, Owner
+from .callers import Caller, Owner, without_roots
 from .connection import Connection
 from .credentials import CredentialHooks, Credentials
 from .offer import Offer
@@ -42,6 +42,12 @@ class _WithMeta(Struct, gc=False):
 
 
 _decode_meta = msgspec.json.Decoder(_WithMeta).decode
+
+
+def _foreign_meta(exchange: Exchange) -> dict[str, Any]:
+    """Return the keys of a request's `_meta` that are meant for the upstream."""
+    meta = _decode_meta(exchange.raw).meta or {}
+    return {} if _OWN_META.issuperset(meta) else {name: meta[name] for name in meta if name not in _OWN_META}
 
 
 class _Failure(ToolError):
@@ -66,7 +72,6 @@ class RemoteSource(MountedSource):
         limit = "max_children" if self._pattern.is_child else "max_upstream_sessions"
         self._pool = Pool(self._connect_for, getattr(limits, limit), limits.upstream_idle, limit)
         self._common: Connection | None = None
-        self._loop: asyncio.AbstractEventLoop | None = None
         self._common_generation = 0
         self._common_is_personal = False  # Its lists have changed since callers with no user began to use it.
         self._retired = False
@@ -87,8 +92,7 @@ class RemoteSource(MountedSource):
         return Connection(client, owner, offer, self.label, on_fetched)
 
     def _common_connection(self) -> Connection:
-        if self._common is None or (self._loop and self._loop.is_closed()):
-            self._loop = asyncio.get_running_loop()
+        if self._common is None or self._common.loop.is_closed():
             self._common = self._open(self.offer, {}, self._common_fetched)
         return self._common
 
@@ -273,12 +277,21 @@ class RemoteSource(MountedSource):
 
     async def relay(self, params: dict[str, Any], exchange: Exchange, ctx: Context, offer: Offer) -> Result:
         """Send a request upstream. A lost connection is a `ToolError` that says whether the call may have run."""
-        connection = self._connection_for(exchange, offer)
-        client, owner, stateless = connection.client, connection.owner, connection.stateless
-        if meta := self._meta_for_upstream(exchange):
-            params = params | {"_meta": meta}
-        caller = Caller(exchange, ctx, client, self._gives_roots(exchange, stateless))
-        owner.note(exchange, caller.gives_roots)
+        connection = self._common
+        # Most calls go to a stateless upstream, whose common connection serves all users.
+        if not (connection and (stateless := connection.stateless)) or connection.loop.is_closed():
+            connection = self._connection_for(exchange, offer)
+            stateless = connection.stateless
+        meta = _foreign_meta(exchange) if exchange.params.meta else {}
+        if key := caller_key(exchange, self._gateway.name):
+            meta[messages.CALLER_KEY] = key
+        if meta:
+            params["_meta"] = meta
+        client, owner, declared = connection.client, connection.owner, exchange.capabilities
+        if "roots" in declared and not self._gives_roots(exchange, stateless):
+            declared = without_roots(declared)
+        caller = Caller(exchange, declared, ctx, client)
+        owner.note(exchange, "roots" in declared)
         owner.calls[caller], sent = None, False
         try:
             if not stateless:
@@ -301,15 +314,6 @@ class RemoteSource(MountedSource):
         finally:
             del owner.calls[caller]
             connection.used_at = time.monotonic()
-
-    def _meta_for_upstream(self, exchange: Exchange) -> dict[str, Any]:
-        """Return the caller's own keys of `_meta`, and the key by which an upstream of ours tells users apart."""
-        meta: dict[str, Any] = (exchange.params.meta and _decode_meta(exchange.raw).meta) or {}
-        for name in _OWN_META:
-            meta.pop(name, None)
-        if key := caller_key(exchange, self._gateway.name):
-            meta[messages.CALLER_KEY] = key
-        return meta
 
     def _explain(self, error: Exception, *, may_have_run: bool) -> ToolError:
         """Return what a caller may know of a failure. Its own text can hold a command line or a child's stderr."""

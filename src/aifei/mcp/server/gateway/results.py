@@ -22,6 +22,7 @@ Members = dict[str, Raw]
 _decode_list = msgspec.json.Decoder(list[Members]).decode
 _decode_text = msgspec.json.Decoder(str).decode
 _NULL = Raw(b"null")
+_QUOTE, _BRACE = b'"{'  # The first bytes of an encoded text and of an encoded object.
 # The text members that each type of block must have.
 _REQUIRED = {
     "text": ("text",),
@@ -82,7 +83,7 @@ class Links:
         return uri if uri == self._asked else self._source.link(uri, self._offer, embedded=True)
 
 
-def fit_result(reply: bytes, exchange: Exchange, source: MountedSource, offer: Offer) -> Result:
+def fit_result(reply: bytes | Raw, exchange: Exchange, source: MountedSource, offer: Offer) -> Result:
     """Return an upstream's result as this exchange's caller gets it. Raises `TransportError` if it is unreadable.
 
     The cache hints in it are put into the exchange.
@@ -114,22 +115,23 @@ def fit_result(reply: bytes, exchange: Exchange, source: MountedSource, offer: O
         elif "structuredContent" in result:
             data = result.pop("structuredContent")
             result["content"] = result["content"] or [types.TextContent(bytes(data).decode())]
-            result |= shape_structured(data, memoryview(data)[0] == ord("{"), version)
-    if meta is not None and memoryview(meta)[0] == ord("{") and (kept := _own_meta(meta, links)):
+            result |= shape_structured(data, memoryview(data)[0] == _BRACE, version)
+    if meta is not None and memoryview(meta)[0] == _BRACE and (kept := _own_meta(meta, links)):
         result["_meta"] = kept
     return result
 
 
-def _one_text(reply: bytes, version: str) -> Result | None:
+def _one_text(reply: bytes | Raw, version: str) -> Result | None:
     try:
         given = _decode_one_text(reply)
     except messages.UNREADABLE:
         return None
-    if memoryview(given.content[0].text)[0] != ord('"'):
+    (block,) = given.content
+    if memoryview(block.text)[0] != _QUOTE:
         return None
-    result: Result = {"content": list(given.content)}
+    result: Result = {"content": [block]}
     if (data := given.structured_content) and data != _NULL:
-        result |= shape_structured(data, memoryview(data)[0] == ord("{"), version)
+        result |= shape_structured(data, memoryview(data)[0] == _BRACE, version)
     return result | {"isError": True} if given.is_error else result
 
 
@@ -173,7 +175,7 @@ def _block(block: Members, links: Links, version: str) -> dict[str, Any]:
     fitted: dict[str, Any] = _present(block)
     kind = _decode_text(fitted["type"])
     for name in _REQUIRED[kind]:
-        if memoryview(fitted[name])[0] != ord('"'):
+        if memoryview(fitted[name])[0] != _QUOTE:
             raise KeyError(name)
     if "annotations" in fitted:
         fitted["annotations"] = _present(messages.members(fitted["annotations"]))

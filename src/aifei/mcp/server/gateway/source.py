@@ -54,9 +54,13 @@ class MountedSource(Source):
         if together := self.rules.settings.get("source"):
             together["key"] = self.key  # Two mounts may have one name, or none, and each has limits of its own.
         self.label = f"The upstream server {self.upstream!r}" if self.upstream else "The upstream server"
+        self.forget_tables()
 
     async def relay(self, params: dict[str, Any], exchange: Exchange, ctx: Context, offer: Offer) -> Result:
-        """Make this exchange's request of the upstream, and return the result as its caller gets it."""
+        """Make this exchange's request of the upstream, and return the result as its caller gets it.
+
+        `params` has the upstream's own names. The source may add `_meta` to it.
+        """
         raise NotImplementedError
 
     async def subscribe(self, uri: str, exchange: Exchange, heard: Heard, offer: Offer) -> Callable[[], None]:
@@ -106,7 +110,15 @@ class MountedSource(Source):
 
     def table(self, kind: str) -> Table:
         """Return the entries that the upstream lists for all, under their names here."""
-        return self.served(self.offer, kind)
+        tables = self._tables
+        if kind not in tables:
+            tables[kind] = self.served(self.offer, kind)
+        return tables[kind]
+
+    def forget_tables(self) -> None:
+        """Have `table` look at the offer and the rules again, because a list of the gateway's has changed."""
+        # The dict is replaced, so that a thread's late write cannot outlive the change.
+        self._tables: dict[str, Table] = {}
 
     def served(self, offer: Offer, kind: str) -> Table:
         """Return an offer's entries of one kind, under their names here."""
