@@ -35,3 +35,22 @@ async def test_a_broken_connection_after_a_write_says_so_too(connect):
         client = await connect(one(method="post"), base_url=f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}")
         result = await client.call_tool("it")
     assert result.is_error and "POST was carried out" in result.text
+
+
+@pytest.mark.parametrize("status", [200, 400])
+@pytest.mark.parametrize(
+    "echo",
+    [
+        r"top\/secret+1=",
+        r"top/secret\u002B1\u003d",
+        "top%2fsecret%2b1%3d",
+        "top/secret%2B1%3D",
+        "top%252Fsecret%252B1%253D",
+        "top&#x2F;secret&#43;1=",
+        "top/secret 1=",
+    ],
+)
+async def test_a_key_is_hidden_however_the_api_escapes_it(api, connect, status, echo):
+    api.answers["/x"] = status, {"content-type": "application/json"}, f'{{"next":"/x?api_key={echo}"}}'.encode()
+    result = await (await connect(one(**KEY), auth={"key": "top/secret+1="})).call_tool("it")
+    assert result.text.endswith('{"next":"/x?api_key=[hidden]"}')

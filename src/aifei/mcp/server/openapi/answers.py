@@ -53,8 +53,17 @@ def _hidden(text: str, secrets: list[str]) -> str:
     """Blank out our credentials. APIs repeat them in errors and in the URLs of redirects."""
     for secret in secrets:
         if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, "[hidden]")
+            text = re.sub("".join(map(_spellings, secret)), "[hidden]", text)
     return text
+
+
+def _spellings(character: str) -> str:
+    """Return a pattern for a character as it is, and as URLs, JSON and XML may escape it. Each library differs."""
+    if character.isascii() and (character.isalnum() or character in "-._"):
+        return re.escape(character)
+    code, plain = ord(character), "[ +]" if character in " +" else re.escape(character)
+    in_url = "".join(f"%(?:25)?{byte:02x}" for byte in character.encode(errors="replace"))
+    return rf"(?:(?i:{in_url}|\\u{code:04x}|&#x0*{code:x};|&#0*{code};)|\\?{plain})"
 
 
 def _error(answer: Answer, media_type: str, secrets: list[str]) -> ToolResult:
@@ -89,8 +98,8 @@ def to_result(answer: Answer, method: str, url: str, secrets: list[str], query_k
     if not body:
         headers = ("location", *_HEAD_HEADERS) if method in ("HEAD", "OPTIONS") else ("location",)
         return ToolResult([TextContent(_hidden(_head(answer, headers), secrets))])
-    keys = [form(pair.partition("=")[2]) for pair in query_keys for form in (str, unquote)]
-    if media_type == "application/json" or is_json(media_type) or (not media_type and b"\0" not in body):
+    keys = [unquote(pair.partition("=")[2]) for pair in query_keys]
+    if is_json(media_type) or (not media_type and b"\0" not in body):
         text = _hidden(_text(body, media_type), keys)
         return _json(text) or ToolResult([TextContent(text)])
     kind = _printable(essence(media_type)) or "application/octet-stream"

@@ -62,10 +62,10 @@ class Api(Source):
         tools = self._make_tools(document, operations, given)
         for label, reason in self.left_out.items():
             _log.warning("%s: %r is left out: %s", document.name, label, reason)
+        if not tools and self.left_out:
+            label, reason = next(iter(self.left_out.items()))
+            raise ConfigError(f"{document.name}: no operation can be used. {label}: {reason}")
         if not tools:
-            first = next((f" {label}: {reason}" for label, reason in self.left_out.items()), "")
-            if first:
-                raise ConfigError(f"{document.name}: no operation can be used.{first}")
             _log.warning("%s has no operations", document.name)
         if mistakes := rules.mistakes(tools):
             if not self.left_out:

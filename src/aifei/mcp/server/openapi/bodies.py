@@ -42,9 +42,8 @@ def _rank(media_type: str) -> int:
     kind = essence(media_type)
     if is_json(kind):
         return 0 if kind == "application/json" else 2 if "json-patch" in kind or "*" in kind else 1
-    return (
-        3 if kind == FORM else 4 if kind.startswith("multipart/") else 5 if "*" in kind else 6 if is_text(kind) else 7
-    )
+    others = kind == FORM, kind.startswith("multipart/"), "*" in kind, is_text(kind), True
+    return 3 + others.index(True)
 
 
 class _File(NamedTuple):
@@ -90,10 +89,8 @@ class Body:
 
     def __init__(self, kind: str, media_type: str, required: bool, encodings: Json, files: Json, names: Json) -> None:
         self.kind, self.media_type, self.required, self.files = kind, media_type, required, files
-        self._encodings, self._names = (
-            encodings,
-            frozenset(name.lower() for name in names) if kind != "json" else frozenset(),
-        )
+        self._encodings = encodings
+        self._names = frozenset(() if kind == "json" else map(str.lower, names))
 
     def write(self, value: Any) -> tuple[bytes, str]:
         """Return the bytes and the Content-Type of a body. Raises `ArgumentError`."""

@@ -3,7 +3,6 @@
 import base64
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import quote_plus
 
 from .... import concurrency
 from ....functions import ArgumentError
@@ -138,7 +137,7 @@ class Signer:
             draft.cookies.append((scheme["name"], cookie_text(value)))
         else:
             self._add_header(draft, scheme["name"], value)
-        return [value, escape(value), quote_plus(value), value.rpartition(" ")[2]]
+        return [value, value.rpartition(" ")[2]]
 
 
 def _ways(operation: Operation) -> Requirements:

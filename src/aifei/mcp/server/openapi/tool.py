@@ -86,7 +86,8 @@ class OperationTool(Entry):
         if self._base_url is None:
             raise ToolError("The API's document names no server. Whoever runs this server has to give `base_url`.")
         headers = draft.headers
-        headers["accept"], own_query = self._accept, len(draft.query)
+        headers["accept"] = self._accept
+        unsigned = len(draft.query)  # The pairs after these are credentials.
         try:
             secrets = await self._signer.sign(draft, self._requirements, exchange.user)
         except ArgumentError as error:
@@ -110,7 +111,7 @@ class OperationTool(Entry):
             if done:
                 raise ToolError(f"{done}{error}") from None
             raise
-        result = to_result(answer, method, address, secrets, draft.query[own_query:])
+        result = to_result(answer, method, address, secrets, draft.query[unsigned:])
         if done and result.is_error:
             raise ToolError(done + result.text)
         return tool_result(result, exchange.version)
