@@ -14,14 +14,15 @@ from ..protocol.messages import UNREADABLE
 from .core.errors import Headers, Refusal
 from .core.identity import Request, parse_fields
 
-_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+# These patterns are compiled on first use, so that a server with no routes starts faster.
+_TOKEN = r"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
+_CONTROL = r"[\x00-\x08\x0a-\x1f\x7f]"
 _FRAMING = ("content-length", "transfer-encoding", "connection")
 
 
 def encode_header(name: str, value: str) -> tuple[bytes, bytes]:
     """Return a header in its wire form. Raises ValueError if it would not stay one header."""
-    if not _TOKEN.fullmatch(name) or _CONTROL.search(value):
+    if not re.fullmatch(_TOKEN, name) or re.search(_CONTROL, value):
         raise ValueError(f"The header {name!r} has a character that HTTP does not allow there.")
     return name.lower().encode(), value.strip(" \t").encode()
 
@@ -130,7 +131,7 @@ class Route:
     ) -> None:
         if not isinstance(path, str) or not path.startswith("/"):
             raise ValueError('A route needs a path that starts with a slash: @server.route("/version")')
-        if isinstance(methods, str) or not methods or not all(_TOKEN.fullmatch(method) for method in methods):
+        if isinstance(methods, str) or not methods or not all(re.fullmatch(_TOKEN, name) for name in methods):
             raise ValueError('methods is a list such as ["GET", "POST"]')
         self.path, self.function, self.public, self.any_origin = path.rstrip("/"), function, public, any_origin
         self.methods = [method.upper() for method in methods]
