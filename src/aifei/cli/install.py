@@ -14,7 +14,7 @@ import click
 from aifei.cli import hosts
 from aifei.cli.serve import build_server
 from aifei.cli.targets import Target, resolve, variables
-from aifei.cli.terminal import note, write_json
+from aifei.cli.terminal import Misuse, note, write_json
 from aifei.documents import toml_edit
 
 # A host that is started from the desktop has these folders on its PATH, and not those that a shell adds.
@@ -41,9 +41,10 @@ def install(
     only_print: bool,
 ) -> None:
     """Add a server to another host's configuration."""
-    if not (
-        file or only_print
-    ):  # A variable that is meant for the server, such as HOME, must not move the host's file.
+    if file and host == "vscode" and file.name.endswith((".code-workspace", "devcontainer.json", "settings.json")):
+        raise Misuse(f"VS Code would not find a server at the top of {file}; pass --file .vscode/mcp.json")
+    # The file is found first, since a variable that is meant for the server, such as HOME, must not move it.
+    if not (file or only_print):
         file = hosts.file_of(host)
     os.environ.update(variables(env))  # A Python target is imported once here, and may need them for that.
     found = resolve(target, header)
