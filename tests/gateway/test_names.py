@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from aifei.mcp import Client, Override, ResourceLink, RpcError, Server, User
+from aifei.mcp import Client, Context, Override, ResourceLink, RpcError, Server, User
 from tests.mcp.conftest import HANDSHAKE, STATELESS
 from tests.support import free_port, serving, until
 
@@ -39,6 +39,27 @@ async def test_an_override_renames_describes_and_fixes(as_upstream):
         for caller, name, why in (client, "gh_create_issue", "Unknown tool"), (guest, "gh_file_bug", "scopes: write"):
             with pytest.raises(RpcError, match=why):
                 await caller.call_tool(name, {"title": "Crash"})
+
+
+async def test_a_tool_with_fixed_arguments_learns_that_it_was_cancelled(as_upstream):
+    inner, started, seen = Server("inner"), asyncio.Event(), []
+
+    @inner.tool
+    async def wait(repo: str, ctx: Context) -> None:
+        started.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            seen.append(ctx.cancelled)
+
+    gateway = Server()
+    gateway.mount(as_upstream(inner), tools={"wait": Override(fixed={"repo": "acme/app"})})
+    async with gateway, Client.local(gateway) as client:
+        call = asyncio.create_task(client.call_tool("wait"))
+        await started.wait()
+        call.cancel()
+        await until(lambda: seen)
+    assert seen == [True]
 
 
 async def test_a_misspelled_override_is_logged_and_opens_nothing(as_upstream, caplog):

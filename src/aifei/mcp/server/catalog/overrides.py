@@ -226,7 +226,9 @@ class Served(Entry):
                 if name.casefold() in fixed and name not in listed:
                     raise ToolError(f"Invalid arguments for {self.name}: Unknown argument `{name}`.")
             arguments = Raw(msgspec.json.encode(given | self._fixed))
-            exchange = structs.replace(exchange, params=structs.replace(exchange.params, arguments=arguments))
+            # Only this copy has the fixed values, so that they reach neither the audit log nor a request's state.
+            params = structs.replace(exchange.params, arguments=arguments)
+            exchange = structs.replace(exchange, params=params, parent=exchange.live)
         return self.inner.run(exchange, ctx)
 
     async def complete(self, exchange: Exchange, ctx: Context) -> types.Completion:
