@@ -13,7 +13,8 @@ from ..protocol.messages import MAX_MESSAGE
 class Limits(Struct, frozen=True, kw_only=True):
     """The bounds of a server, for `Server(limits=...)`. docs/limits.md says what happens past each one.
 
-    Counts are for one worker, sizes are bytes, and times are seconds.
+    Counts are for one worker, sizes are bytes, and times are seconds. Raises ValueError for a value that is not a
+    number, or is below 0.
     """
 
     max_message: int = MAX_MESSAGE
@@ -47,6 +48,12 @@ class Limits(Struct, frozen=True, kw_only=True):
     state_ttl: float = 7 * 86400
     mount_wait: float = 3
     upstream_idle: float = 1800
+
+    def __post_init__(self) -> None:
+        for name in self.__struct_fields__:
+            value, least = getattr(self, name), 1 if name == "page_size" else 0
+            if type(value) is bool or not (isinstance(value, (int, float)) and value >= least):
+                raise ValueError(f"Limits.{name} must be a number of {least} or more, not {value!r}.")
 
 
 def unavailable(reason: str) -> RpcError:

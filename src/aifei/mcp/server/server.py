@@ -147,8 +147,9 @@ class Server:
         """
         if self._parts.lifecycle.loop:
             raise RuntimeError("configure() comes before the server has served.")
-        given = self.deployment = cast(Deployment, {**self.deployment, **given_options(changes, Deployment)})
+        given = cast(Deployment, {**self.deployment, **given_options(changes, Deployment)})
         self._parts.configure(given)
+        self.deployment = given
 
     def __repr__(self) -> str:
         return f"Server({self.name!r})"
