@@ -3,7 +3,10 @@
 import asyncio
 import json
 import logging
+import os
 import sqlite3
+import subprocess
+import sys
 import threading
 
 import aiohttp
@@ -246,3 +249,30 @@ async def test_metrics_are_behind_authorize_and_callers_cannot_add_labels(pair):
         f'aifei_calls_total{{method="resources/read",name="note://{{name}}",outcome="ok",{tail} 5.0',
         'aifei_calls_total{method="tools/call",name="",outcome="refused",server="shop",upstream=""} 5.0',
     ]
+
+
+FORKING = """
+import asyncio, os, sys
+from aifei.mcp import Client, Server
+
+server = Server(audit=sys.argv[1])
+for name in ("parent", "child"):
+    server.tool(lambda: "done", name=name)
+
+async def call(name):
+    async with Client.local(server) as client:
+        await client.call_tool(name)
+
+asyncio.run(call("parent"))
+if os.fork():
+    os.wait()
+else:
+    asyncio.run(call("child"))
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="This system cannot fork.")
+def test_a_forked_worker_does_not_repeat_the_audit_lines_of_its_parent(tmp_path):
+    subprocess.run([sys.executable, "-c", FORKING, tmp_path / "audit"], check=True)
+    names = [json.loads(line)["name"] for line in (tmp_path / "audit").read_text().splitlines()]
+    assert sorted(names) == ["child", "parent"]
