@@ -1,15 +1,16 @@
 """Matching URIs against RFC 6570 templates, with no backtracking: the time is linear in the URI's length."""
 
 import re
-from typing import NamedTuple
 from urllib.parse import quote, unquote
+
+from msgspec import Struct, structs
 
 Values = dict[str, str | list[str]]
 
 _VISIBLE = "".join(map(chr, range(33, 127)))
 
 
-class _Variable(NamedTuple):
+class _Variable(Struct, frozen=True):
     lead: str  # the literal text before it
     name: str
     stops: str  # characters that end its value
@@ -78,7 +79,7 @@ class UriTemplate:
             stops = "" if wide else "/?#"
             self._path.append(_Variable(literal + joiner, name, stops, operator if explode else "", optional))
             if len(self._path) == 1 and operator in ("/", ".", ";", "#"):  # the prefix stays when it is left out
-                self._path[0] = self._path[0]._replace(optional=True)
+                self._path[0] = structs.replace(self._path[0], optional=True)
             literal = ""
         return literal
 

@@ -1,6 +1,5 @@
 """Entries that are Python functions: their descriptions, their calls, and the wrapping of what they return."""
 
-import dataclasses
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import cached_property
@@ -24,12 +23,11 @@ from .results import prompt_result, resource_result, tool_result
 Completer = Iterable[str] | Callable[[str, dict[str, str]], Any]
 
 
-@dataclasses.dataclass
-class Conventions:
+class Conventions(msgspec.Struct):
     """The settings of a server that apply to all its functions."""
 
     unknown_arguments: str = "refuse"
-    overrides: dict[Callable[..., Any], Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    overrides: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def __post_init__(self) -> None:
         if self.unknown_arguments not in ("refuse", "ignore"):

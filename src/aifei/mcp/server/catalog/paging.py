@@ -10,7 +10,7 @@ from ...protocol.errors import INVALID_PARAMS, RpcError
 K = TypeVar("K")
 Rank = tuple[int, ...]
 
-_CURSOR = re.compile(r"after(?::-?[0-9]{1,18}){1,200}")
+_CURSOR = r"after(?::-?[0-9]{1,18}){1,200}"
 
 
 def rerank(keys: Collection[K], before: Mapping[K, Rank], counter: Iterator[int]) -> dict[K, Rank]:
@@ -41,7 +41,7 @@ def page_of(ranked: Sequence[tuple[Rank, Any]], cursor: str | None, size: int) -
     """
     start = 0
     if cursor:
-        if not _CURSOR.fullmatch(cursor):
+        if not re.fullmatch(_CURSOR, cursor):
             raise RpcError(INVALID_PARAMS, "Invalid cursor")
         start = bisect.bisect_right(ranked, tuple(map(int, cursor.split(":")[1:])), key=lambda item: item[0])
     page = ranked[start : start + size]

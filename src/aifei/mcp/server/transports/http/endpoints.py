@@ -18,6 +18,7 @@ from .reply import Reply
 from .streams import Streams
 
 _STATELESS = FIRST_STATELESS.encode()
+_HANDSHAKE = {None, *(version.encode() for version in HANDSHAKE_VERSIONS)}
 _STATELESS_STATUS = {errors.HEADER_MISMATCH: 400, errors.MISSING_CAPABILITY: 400, errors.METHOD_NOT_FOUND: 404}
 
 
@@ -64,7 +65,7 @@ class Endpoints:
         message = dispatcher.decode(body.removeprefix(BOM_UTF8))
         method = None if isinstance(message, list) else message.method
         if method != "initialize" and request.raw.get(b"mcp-protocol-version") != _STATELESS:
-            reply.session = await self._session(request)
+            reply.session = self._session_at_hand(request) or await self._session(request)
         if method is None or isinstance(message, list) or message.id is UNSET:
             data = await dispatcher.receive(message, reply, request, request.user)
             await reply.finish(200 if data else 202, data or b"")
@@ -87,6 +88,13 @@ class Endpoints:
             if method == "initialize" and reply.session and reply.session.id:
                 reply.headers.append((b"mcp-session-id", reply.session.id.encode()))
             await reply.finish(200, data)
+
+    def _session_at_hand(self, request: Request) -> Session | None:
+        """Return the session of a request with plain headers, if this worker has it. `_session` judges all others."""
+        if request.raw.get(b"mcp-protocol-version") not in _HANDSHAKE:
+            return None
+        id = request.raw.get(b"mcp-session-id", b"").decode("latin-1")
+        return self._sessions.at_hand(id, request.user.id if request.user else None)
 
     async def _session(self, request: Request) -> Session | None:
         id = request.raw.get(b"mcp-session-id", b"").decode("latin-1")
