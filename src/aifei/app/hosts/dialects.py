@@ -16,9 +16,7 @@ class Dialect:
 
     variables: Literal["${NAME}", "$NAME", "{env:NAME}", "none"] = "${NAME}"
     milliseconds_from: float = math.inf  # A `timeout` of at least this is in milliseconds, and any other in seconds.
-    default_timeouts: tuple[
-        str, ...
-    ] = ()  # The first of these settings is the `timeout` of the entries that have none.
+    default_timeouts: tuple[str, ...] = ()  # The first of these that is set is the default `timeout`.
     callback: str = "http://localhost:{port}/callback"  # This is the redirect URI that `callbackPort` stands for.
 
 
