@@ -221,3 +221,9 @@ async def test_the_official_client_gets_in_as_a_service(url, issuer):
 def test_unsafe_settings_are_refused_at_once(options, message):
     with pytest.raises(ValueError, match=message):
         JwtAuth(**{"issuer": "https://issuer.invalid", "audience": "https://server.invalid/mcp"} | options)
+
+
+async def test_the_host_of_the_resource_is_allowed_behind_a_proxy(protect, issuer):
+    url = await protect(resource="https://mcp.example/mcp")
+    for host, expected in ("mcp.example", 401), ("other.example", 403):
+        assert (await post(url, None, "ping", {}, {"Host": host})).status == expected

@@ -16,7 +16,9 @@ class BearerAuth:
     """The base of an `authorize` for a protected resource (RFC 9728).
 
     `metadata` is served at `metadata_url`, and tells clients to ask `issuer` for the `advertised` scopes. With no
-    issuer, both are None. Raises ValueError if `resource` is not a URL, or a scope would not fit in a header.
+    issuer, both are None. `hosts` has the host of `resource`, which the server then answers to.
+
+    Raises ValueError if `resource` is not a URL, or a scope would not fit in a header.
     """
 
     def __init__(self, resource: str, issuer: str | None, advertised: Iterable[str]) -> None:
@@ -26,10 +28,11 @@ class BearerAuth:
         scopes = sorted(set(advertised))
         if not all(re.fullmatch(r"[!#-\[\]-~]+", scope) for scope in scopes):
             raise ValueError(f"Scopes are ASCII without quotes or backslashes, unlike some of {scopes}.")
+        url = urlsplit(resource)
+        self.hosts = [url.netloc] if url.scheme in ("http", "https") and url.netloc else []
         if issuer is None:
             return
-        url = urlsplit(resource)
-        if url.scheme not in ("http", "https") or not url.netloc:
+        if not self.hosts:
             raise ValueError(f"{resource!r} is not a URL: give the one at which clients reach this server as resource.")
         path = quote(url.path.rstrip("/"), safe="/%:@")
         self.metadata_url = f"{url.scheme}://{url.netloc}/.well-known/oauth-protected-resource{path}"

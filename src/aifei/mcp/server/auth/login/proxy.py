@@ -94,7 +94,6 @@ class OAuthProxy(BearerAuth):
         base = canonical(secure_setting(base_url))
         self.base_url = base = base.removesuffix(path) if urlsplit(base).path.endswith(path) else base
         self.callback_url = f"{base}/oauth/callback"
-        self.hosts = [urlsplit(base).netloc]
         self._resource = base + path
         rules = Rules(allow, scopes, groups_ignore_case=row.name == "github")
         if not callable(allow) and "org" in rules.kinds and not (row.organization_claim or row.name == "github"):
