@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
-_NUMERIC = re.compile(r"[0-9][0-9a-fx.]*")
+_NUMERIC = r"[0-9][0-9a-fx.]*"  # Compiling this here would slow every start.
 # IPv6 addresses that end in the IPv4 address which they lead to: mapped, compatible, and NAT64.
 _CARRY_IPV4 = [ipaddress.IPv6Network(network) for network in ("::ffff:0:0/96", "::/96", "64:ff9b::/96")]
 
@@ -41,7 +41,7 @@ def written_address(host: str | None) -> Address | None:
         return ipaddress.IPv4Address("127.0.0.1")
     try:
         # The C library also reads octal, hexadecimal and shortened forms, such as 0x7f000001 and 127.1.
-        address = ipaddress.ip_address(socket.inet_aton(name) if _NUMERIC.fullmatch(name) else name)
+        address = ipaddress.ip_address(socket.inet_aton(name) if re.fullmatch(_NUMERIC, name) else name)
     except (ValueError, OSError):
         return None
     return getattr(address, "ipv4_mapped", None) or address

@@ -12,6 +12,7 @@ from typing import Self
 
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
+from multidict import istr
 from yarl import URL
 
 from ..concurrency import is_usable, run_on
@@ -29,7 +30,6 @@ Post = Callable[[bytes], Awaitable[Response]]
 """Sends a body in a POST whose URL and headers are settled. It returns and raises as `HttpClient.send` does."""
 
 _LONGEST_HEADER = 256 * 1024
-_USER_AGENT = {"user-agent": f"aifei/{__version__}"}
 _approved: contextvars.ContextVar[Sequence[str]] = contextvars.ContextVar("approved", default=())
 
 # A pool's loop, and whether it has TLS, a guard's resolver, and a new connection for each request.
@@ -181,10 +181,11 @@ class HttpClient:
 def _new_session(
     connector: aiohttp.BaseConnector | None, headers: Mapping[str, str], proxy: str | None, *, owns_connector: bool
 ) -> aiohttp.ClientSession:
+    merged = {"user-agent": f"aifei/{__version__}"} | {name.lower(): value for name, value in headers.items()}
     return aiohttp.ClientSession(
         connector=connector,
         connector_owner=owns_connector,
-        headers=_USER_AGENT | {name.lower(): value for name, value in headers.items()},
+        headers={istr(name): value for name, value in merged.items()},  # aiohttp need not fold the case of an `istr`.
         proxy=proxy,
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),

@@ -139,9 +139,12 @@ class Address:
         """Return a name for the caller of the running operation, or None if its credentials are everybody's."""
         if not (own or self.has_function or self.auth):
             return None
-        known, identify = _evaluated.get(), getattr(self.auth, "identity", None)
+        known, identity = _evaluated.get(), None
         given = known.headers if known and known.address is self else {}
-        return str(hash(Key(_identifying(given), _identifying(lowered(own)), identify and identify(self.url))))
+        if identify := getattr(self.auth, "identity", None):
+            with contextlib.suppress(Exception):  # It may know its user only once it has been asked for headers.
+                identity = identify(self.url)
+        return str(hash(Key(_identifying(given), _identifying(lowered(own)), identity)))
 
     async def _complete(self, given: Mapping[str, str], own: Mapping[str, str]) -> Credentials:
         proof, identity = await self.prove(own)
@@ -190,7 +193,16 @@ class Address:
 
 def lowered(headers: Mapping[str, str] | None) -> dict[str, str]:
     """Return headers with names in lower case, and without the line break of a token that was read from a file."""
-    return {name.lower(): str(value).strip() for name, value in headers.items()} if headers else {}
+    if not headers:
+        return {}
+    return {name.lower(): as_text(value, "header", name).strip() for name, value in headers.items()}
+
+
+def as_text(value: object, kind: str, name: str) -> str:
+    """Return the value of a header or a variable as text. Raises TypeError for None or bytes, which are mistakes."""
+    if value is None or isinstance(value, bytes):
+        raise TypeError(f"The {kind} {name} must be text, not {'None' if value is None else 'bytes'}.")
+    return str(value)
 
 
 def lasting(headers: Mapping[str, str]) -> dict[str, str]:

@@ -20,7 +20,7 @@ from . import preferences
 from .address import Address, Auth, Headers, lowered
 from .call import Call, seconds
 from .connection.answers import as_roots
-from .constructors import Constructors, as_text
+from .constructors import Constructors, as_variables
 from .options import DEFAULTS, Options, RootLike
 from .requests import Requests, new_call
 from .routing import Router, keep
@@ -158,7 +158,7 @@ class Client(Constructors):
         elif headers or auth not in (None, ...):
             raise TypeError("headers and auth need a server that is reached over HTTP.")
         if isinstance(target, Child):
-            variables = {**target.env, **as_text(env)}
+            variables = {**target.env, **as_variables(env)}
             target = dataclasses.replace(
                 target, env=variables, on_stderr=on_stderr or target.on_stderr, name=options["name"]
             )
@@ -426,11 +426,10 @@ class Client(Constructors):
         """For `Server.mount`: return the encoded pages of the latest listing, once. A kept list has none."""
         return self._events.list_pages.pop(listing, None)
 
-    async def relay(self, method: str, params: Mapping[str, Any], caller: Relay) -> bytes:
+    def relay(self, method: str, params: dict[str, Any], caller: Relay) -> Awaitable[Raw]:
         """For `Server.mount`: make a request whose reports and questions go to `caller`, and return its result."""
-        call = new_call(self._options, method, dict(params), None, None)
-        call.caller = caller
-        return bytes(await self._router.send(call))
+        tool = params["name"] if method == "tools/call" else None
+        return self._router.send(Call(method, params, self._timeout, self._max_timeout, None, tool, caller=caller))
 
     def _run(self, operation: Callable[..., Any], *args: Any) -> Awaitable[Any]:
         """Run an operation. A `Task` holds this method, and so keeps its client alive."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, Unpack
 
 from ..protocol.exchange import Servable, Transport
-from .address import Address, Auth, Headers
+from .address import Address, Auth, Headers, as_text
 from .options import DEFAULTS, Options
 from .transports.child import Child
 
@@ -37,7 +37,7 @@ class Constructors:
         """
         words = [os.fspath(word) for word in (command, *args)]
         limit = (DEFAULTS | options)["max_message"]
-        return cls(Child(words, as_text(env), cwd, on_stderr, limit, options.get("name")), **options)
+        return cls(Child(words, as_variables(env), cwd, on_stderr, limit, options.get("name")), **options)
 
     @classmethod
     def http(
@@ -78,6 +78,6 @@ class Constructors:
         return cls(lambda: server.transport(user, reopen=next(connections) == 0), **options)
 
 
-def as_text(env: Mapping[str, Any] | None) -> dict[str, str]:
-    """Return the variables of a child process, with each value as text."""
-    return {name: str(value) for name, value in (env or {}).items()}
+def as_variables(env: Mapping[str, Any] | None) -> dict[str, str]:
+    """Return the variables of a child process, with each value as text. Raises TypeError for None or bytes."""
+    return {name: as_text(value, "variable", name) for name, value in (env or {}).items()}

@@ -143,7 +143,7 @@ class Requests:
                     else f"sent a result of type {outcome.result_type!r:.40}"
                 )
                 raise TransportError(f"The server {problem}.", maybe_executed=True)
-            if call.reports is not None or call.caller:
+            if call.reports is not None or (call.caller and self.events.owner_has_heard):
                 await self.events.flush(call)
             return result
 

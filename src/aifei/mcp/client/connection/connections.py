@@ -39,9 +39,10 @@ class Connections:
         self._ending: dict[Session, asyncio.Task[None]] = {}
         self._keeper = Keeper(self, events)
         self._keeping: asyncio.Task[None] | None = None
-        self._awaited: list[Key] = []
+        self._awaited: list[Key] = []  # The key of each caller who is waiting for a session to open.
         self._between_requests: dict[object, Call] = {}
-        self._probe = True
+        self._room_timer: asyncio.TimerHandle | None = None
+        self._probe = True  # False once the server is known to speak only the handshake era.
         self._found_legacy = False  # Nobody told us that the server speaks only SSE, so that may change.
         self._stateless: Session | None = None  # A session from which further ones can be copied, with no probe.
 
@@ -136,7 +137,7 @@ class Connections:
         if not session.is_copy:
             self._events.last_session = session
         self._stateless = session if session.link.stateless and self.address else None
-        self._make_room(session, credentials.key)
+        self._make_room(key, credentials.key)
         if self._events.interrupted and not key.own:
             self._events.interrupted = False
             self._events.reconnected(session.capabilities, session.credentials)
@@ -144,18 +145,34 @@ class Connections:
             self._events.maybe_updated(self._events.subscribed_by(key), session.credentials)
         return session
 
-    def _make_room(self, newest: Session, opened_for: Key) -> None:
-        """End the sessions of an earlier login, and the idle ones that are past `max_sessions`."""
-        key = newest.credentials.key
-        for other in list(self.sessions.values()):
-            if other is not newest and self.address and self.address.has_logged_out(other.credentials):
-                self.retire(other)
+    def _make_room(self, *spared: Key) -> None:
+        """End the sessions of an earlier login, and the idle ones that are past `max_sessions`.
+
+        This looks at every session, so while many callers are connecting it is put off, and done once for them all.
+        """
+        if spared and self._opening:
+            return self._make_room_later()
+        for key, session in list(self.sessions.items()):
+            if key not in spared and self.address and self.address.has_logged_out(session.credentials):
+                self.retire(session)
         if (excess := len(self.sessions) - self._options["max_sessions"]) > 0:
             subscribers = [subscriber.key for subscriber in self._events.subscriptions.values()]
-            wanted = {NOBODY.key, key, opened_for, *self._awaited, *subscribers, self.latest and self.latest.key}
-            idle = [name for name, other in self.sessions.items() if name not in wanted and not other.working]
-            for name in idle[:excess]:
-                self._end_soon(self.sessions.pop(name))
+            kept = {NOBODY.key, *subscribers, self.latest and self.latest.key}
+            others = [key for key in self.sessions if key not in kept]
+            awaited = {*spared, *self._awaited}
+            idle = [key for key in others if key not in awaited and not self.sessions[key].working]
+            for key in idle[:excess]:
+                self._end_soon(self.sessions.pop(key))
+            if len(idle) < min(excess, len(others)):  # Those that are busy now will be idle later.
+                self._make_room_later()
+
+    def _make_room_later(self) -> None:
+        def make_room() -> None:
+            self._room_timer = None
+            self._make_room()
+
+        if self._room_timer is None:
+            self._room_timer = asyncio.get_running_loop().call_later(0.25, make_room, context=contextvars.Context())
 
     async def _start(self, starting: Call, probe: bool) -> Session:
         address = self.address

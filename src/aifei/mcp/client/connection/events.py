@@ -40,6 +40,7 @@ class Events:
         self.users_loop: asyncio.AbstractEventLoop | None = None  # Where callbacks that belong to no call run.
         self.interrupted = False  # A connection has ended, and none has taken its place yet.
         self.last_session: Any = None  # The `Session` that was opened last. It describes the server.
+        self.owner_has_heard = False  # A gateway's owner has been given a log message.
         self._list_all = list_all
         self._in_callback = False
         self._queues: dict[str, CallbackQueue] = {}  # One for each kind, so that a flood of one drops no other.
@@ -110,6 +111,7 @@ class Events:
             if call and call.caller:
                 self._queue_of(call).add(_relay_log, call.caller, log, params.get("_meta"))
             elif for_owner and self.answers.owner:
+                self.owner_has_heard = True
                 self._shared("owner").add(_relay_log, self.answers.owner, log, params.get("_meta"))
         if on_log := self.options.get("on_log"):
             if waiting := call or before:

@@ -15,6 +15,7 @@ from ....functions import to_json
 from ....telemetry import tracer
 from ...protocol import messages, tracing, types
 from ...protocol.errors import INTERNAL_ERROR, INVALID_REQUEST, RpcError, ToolError, TransportError
+from ...protocol.exchange import Relay
 from ...protocol.headers import Mirrors
 from ...protocol.messages import Message
 from ...protocol.shaping import shape, shape_capabilities
@@ -61,6 +62,8 @@ class Session:
         self._level_restored = False
         self._ids = itertools.count(1)
         self._meta: dict[str, Any] = {}
+        self._last_caller: object = None  # What a gateway's latest caller declared. `_last_meta` was made from it.
+        self._last_meta: dict[str, Any] = {}
         self._answering: dict[asyncio.Task[None], tuple[Any, Call | None]] = {}  # Each question's id and call.
         link.on_message = self._hear
 
@@ -90,7 +93,7 @@ class Session:
     def use_revision(self, version: str) -> None:
         """Use this revision from now on. A stateless one has us say who we are in each request."""
         self.link.version, self.link.stateless = version, version >= FIRST_STATELESS
-        self._meta = {}
+        self._meta, self._last_caller = {}, None
         if self.link.stateless:
             self._meta[messages.VERSION_KEY] = version
             self._meta[messages.CLIENT_INFO_KEY] = Raw(to_json(self._info))
@@ -135,12 +138,10 @@ class Session:
         link, params, was_sent, tries = self.link, call.params, call.sent, 0
         while True:
             id = next(self._ids)
-            meta = {**params["_meta"], **self._meta} if "_meta" in params else self._meta.copy()
+            ours = self._meta_for(call.caller) if call.caller and link.stateless else self._meta
+            meta = {**params["_meta"], **ours} if "_meta" in params else ours.copy()
             if call.method in types.ASKING_METHODS or call.on_progress:
                 meta["progressToken"] = id
-            if call.caller and link.stateless:
-                meta[messages.CAPABILITIES_KEY] = self._events.answers.capabilities(True, call.caller)
-                meta |= {messages.LOG_LEVEL_KEY: call.caller.log_level} if call.caller.log_level else {}
             if not call.untraced and tracer():
                 tracing.inject(meta)
             data = messages.request(id, call.method, {**params, "_meta": meta} if meta else params)
@@ -161,6 +162,15 @@ class Session:
                 raise error
             call.sent, call.turned_away = was_sent, True
             await asyncio.sleep(backoff(tries - 1, 0.01))
+
+    def _meta_for(self, caller: Relay) -> dict[str, Any]:
+        """Return what a stateless request says about a gateway's caller. Most callers are like the one before."""
+        if (said := (caller.client_capabilities, caller.log_level)) != self._last_caller:
+            meta = {messages.CAPABILITIES_KEY: Raw(to_json(self._events.answers.capabilities(True, caller)))}
+            self._last_caller, self._last_meta = said, self._meta | meta
+            if level := caller.log_level:
+                self._last_meta[messages.LOG_LEVEL_KEY] = level
+        return self._last_meta
 
     def _hear(self, message: Message, call: Call | None) -> None:
         method = message.method or ""

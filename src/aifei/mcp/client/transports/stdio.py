@@ -24,6 +24,7 @@ INHERITED = (
 )
 
 _log = logging.getLogger("aifei.mcp.stderr")
+_REPORTED = 2000  # So many bytes of stderr go into an error.
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy", "node_use_env_proxy")
 
 
@@ -60,6 +61,7 @@ class StdioTransport(asyncio.SubprocessProtocol):
         self._on_stderr = on_stderr or (lambda line: _log.info("%r", self._masked(line)))
         self._stdout, self._stderr = LineReader(limit), LineReader(1024 * 1024)
         self._stderr_tail = b""
+        self._longest_secret = max((len(os.fsencode(value)) for value in env.values()), default=0)
         self._open_pipes = {1, 2}
         self._has_spoken = False
         self._process: asyncio.SubprocessTransport | None = None
@@ -126,7 +128,7 @@ class StdioTransport(asyncio.SubprocessProtocol):
                 if line and not line.isspace():
                     self._receive(line)
             return
-        self._stderr_tail = (self._stderr_tail + data)[-2000:]
+        self._stderr_tail = (self._stderr_tail + data)[-_REPORTED - self._longest_secret :]
         for line in self._stderr.feed(data):
             try:
                 if line:
@@ -169,7 +171,12 @@ class StdioTransport(asyncio.SubprocessProtocol):
     @property
     def stderr_report(self) -> str:
         """The end of the child's stderr as a sentence for an error, with secrets masked."""
-        text = self._masked(self._stderr_tail.decode(errors="replace").strip())
+        # The cut may go through a secret, so the bytes before it are kept too, and secrets are found first.
+        tail, start = self._stderr_tail, max(len(self._stderr_tail) - _REPORTED, 0)
+        for secret in map(os.fsencode, self._env.values()):
+            if 0 <= (found := tail.rfind(secret, 0, start + len(secret) - 1)) < start:
+                start = max(start, found + len(secret))
+        text = self._masked(tail[start:].decode(errors="replace").strip())
         text = "".join(c if c.isprintable() or c in "\n\t" else "?" for c in text.replace("\r\n", "\n"))
         return f" Its stderr ends with:\n{text}" if text else ""
 
