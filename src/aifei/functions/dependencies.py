@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import contextvars
-import dataclasses
 import functools
 import inspect
 import queue
@@ -20,7 +19,6 @@ _LEND_AFTER = 0.1  # Seconds for which a call's idle thread keeps its place in t
 _calls: set[asyncio.Task[Any]] = set()  # The loop holds tasks only weakly.
 
 
-@dataclasses.dataclass(frozen=True)
 class Depends:
     """Marks a parameter that gets what `dependency` returns or yields: `db: Annotated[Session, Depends(database)]`.
 
@@ -29,8 +27,11 @@ class Depends:
         use_cache: False calls it again for this parameter. Otherwise it runs once for each call.
     """
 
-    dependency: Callable[..., Any] | None = None
-    use_cache: bool = dataclasses.field(default=True, kw_only=True)
+    def __init__(self, dependency: Callable[..., Any] | None = None, *, use_cache: bool = True) -> None:
+        self.dependency, self.use_cache = dependency, use_cache
+
+    def __repr__(self) -> str:
+        return f"Depends({self.dependency!r}, use_cache={self.use_cache})"
 
 
 def _is_from_fastapi(thing: Any) -> bool:
