@@ -2,8 +2,9 @@
 
     bash bench/setup.sh && .peers/bench/bin/python -m bench.adapters
 
-Both sides call `echo` on the same stdio server, one call at a time, in a fresh process. The figure is that process's
-CPU time, so the server's work is not in it. A "call" is the framework's tool object, invoked as its agent loop does.
+Both sides call `echo` on the same stdio server, one call at a time, each in a process of its own. They take turns,
+round by round, so that a change in the machine's load affects both. The figure is that process's CPU time, so the
+server's work is not in it. A "call" is the framework's tool object, invoked as its agent loop does.
 A "turn" is a whole run of its agent, with a model in the same process that asks for ten calls in one step.
 """
 
@@ -162,36 +163,52 @@ async def cpu_time(work, echoes, seconds):
     return used / count * 1e6
 
 
-async def measure(framework, ours, seconds):
+async def serve_rounds(framework, ours):
+    """Time one round for each line of input, which names the work and the seconds."""
     async with contextlib.AsyncExitStack() as stack:
         call, turn = await FRAMEWORKS[framework](ours, stack)
-        figures = {}
-        for name, work, echoes in ("call", call, 1), ("turn", turn, CALLS_IN_A_TURN):
-            await cpu_time(work, echoes, seconds / 2)  # This warms it up.
-            figures[name] = [await cpu_time(work, echoes, seconds) for _ in range(3)]
-    return figures
+        works = {"call": (call, 1), "turn": (turn, CALLS_IN_A_TURN)}
+        for name, seconds in map(str.split, sys.stdin):
+            print(await cpu_time(*works[name], float(seconds)), flush=True)
+
+
+def start_side(framework, side):
+    command = [sys.executable, "-m", "bench.adapters", f"--framework={framework}", f"--side={side}"]
+    environment = os.environ | {"FASTMCP_CHECK_FOR_UPDATES": "off", "LANGSMITH_TRACING": "false"}
+    return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def one_round(side, work, seconds):
+    print(work, seconds, file=side.stdin, flush=True)
+    if not (figure := side.stdout.readline()):
+        raise SystemExit(f"This has failed: {' '.join(side.args)}")
+    return float(figure)
+
+
+def spread(values):
+    """Return the median and the range, with two digits."""
+    middle, low, high = (float(f"{pick(values):.2g}") for pick in (statistics.median, min, max))
+    return "{:,.{n}f} ({:,.{n}f}–{:,.{n}f})".format(middle, low, high, n=int(low < 10))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--framework", action="append", choices=FRAMEWORKS)
-    parser.add_argument("--seconds", type=float, default=2, help="the CPU time of each of three rounds")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=2, help="the CPU time of each round")
     parser.add_argument("--side", choices=("ours", "theirs"), help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.side:
-        return print(json.dumps(asyncio.run(measure(given.framework[0], given.side == "ours", given.seconds))))
-    environment = os.environ | {"FASTMCP_CHECK_FOR_UPDATES": "off", "LANGSMITH_TRACING": "false"}
+        return asyncio.run(serve_rounds(given.framework[0], given.side == "ours"))
     print("| Framework | Work | Its own MCP, µs of CPU | aifei, µs of CPU | Times as fast |\n|---|---|---|---|---|")
     for framework in given.framework or FRAMEWORKS:
-        command = [sys.executable, "-m", "bench.adapters", f"--framework={framework}", f"--seconds={given.seconds}"]
-        sides = [
-            json.loads(subprocess.check_output([*command, "--side", side], env=environment))
-            for side in ("theirs", "ours")
-        ]
-        for work in "call", "turn":
-            theirs, ours = (statistics.median(side[work]) for side in sides)
-            cells = [f"{statistics.median(s[work]):,.0f} ({min(s[work]):,.0f} to {max(s[work]):,.0f})" for s in sides]
-            print(f"| {framework} | {work} | {' | '.join(cells)} | {theirs / ours:.1f} |", flush=True)
+        with start_side(framework, "theirs") as theirs, start_side(framework, "ours") as ours:
+            for work in "call", "turn":
+                _warm_up, *rounds = (
+                    [one_round(side, work, given.seconds) for side in (theirs, ours)] for _ in range(1 + given.rounds)
+                )
+                columns = [*zip(*rounds, strict=True), [slow / fast for slow, fast in rounds]]
+                print(f"| {framework} | {work} | {' | '.join(map(spread, columns))} |", flush=True)
 
 
 if __name__ == "__main__":
