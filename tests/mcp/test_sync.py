@@ -15,10 +15,8 @@ from tests.support import ROOT
 
 def test_it_has_every_operation():
     operations = {name for name, member in vars(Client).items() if inspect.iscoroutinefunction(member)}
-    assert {name for name in operations - set(vars(SyncClient)) if name[0] != "_"} == {
-        "list_all",
-        "relay",
-    }  # for mounts
+    for_mounts = {"list_all"}
+    assert {name for name in operations - set(vars(SyncClient)) if name[0] != "_"} == for_mounts
 
 
 async def test_from_threads_and_inside_a_running_loop_on_one_connection():
