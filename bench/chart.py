@@ -30,7 +30,7 @@ def chart(rows):
 
     key = "The line is the range of the rounds, and the tick is the goal. Orange bars miss their goal."
     shapes = [
-        text(12, 20, "How many times as fast aifei is as its best peer, on a logarithmic scale."),
+        text(12, 20, "How many times as fast aifei is as its fastest peer, on a logarithmic scale."),
         text(12, 38, key),
     ]
     for tick in (tick for tick in TICKS if tick <= most):

@@ -1,13 +1,14 @@
 """The one driver for every server: it does a piece of work to its end, checks the reply, and times that."""
 
 import asyncio
+import contextlib
 import time
 from collections import deque
 
 from msgspec.json import decode, encode
 
 from bench.wire import ANSWER, Http
-from bench.work import Failed
+from bench.work import Failed, echo
 
 STATELESS, HANDSHAKE = "2026-07-28", "2025-11-25"
 INFO = {"name": "bench", "version": "1"}
@@ -27,8 +28,21 @@ async def greet(wire, era):
     return wire
 
 
+async def expect_refusal(url):
+    """Fail unless the server refuses a call with no token. A guard that is off would only look fast."""
+    with contextlib.closing(await greet(await Http().open(url), STATELESS)) as wire:
+        try:
+            await Driver(wire, STATELESS, echo()).once()
+        except Failed as error:
+            if str(error).startswith(("HTTP 401", "HTTP 403")):
+                return
+            raise
+    raise Failed("a call with no token was served")
+
+
 class Driver:
-    def __init__(self, wire, era, work, *, tasks=False):
+    def __init__(self, wire, era, work, *, tasks=False, token=None):
+        self.login = f"Authorization: Bearer {token}\r\n" if token else ""
         self.wire, self.era, self.work, self.tasks = wire, era, work, tasks
         self.capabilities = {"elicitation": {"form": {}}} if work.params.get("name") == "ask" else {}
         if tasks:
@@ -37,12 +51,12 @@ class Driver:
         self.known, self.checked = deque(maxlen=64), None
 
     def prepare(self, method, params):
-        meta, headers = {"progressToken": 1} if self.work.reports else {}, ""
+        meta, headers = {"progressToken": 1} if self.work.reports else {}, self.login
         if self.era == STATELESS:
             facts = {"protocolVersion": STATELESS, "clientInfo": INFO, "clientCapabilities": self.capabilities}
             meta |= {f"io.modelcontextprotocol/{key}": value for key, value in facts.items()}
             name = params.get("name") or params.get("uri") or params.get("taskId")
-            headers = f"Mcp-Method: {method}\r\n" + (f"Mcp-Name: {name}\r\n" if name else "")
+            headers += f"Mcp-Method: {method}\r\n" + (f"Mcp-Name: {name}\r\n" if name else "")
         return method.encode(), encode({**params, "_meta": meta} if meta else params), headers.encode()
 
     def read(self, raw):
@@ -82,16 +96,30 @@ class Driver:
         return task.get("result", task)
 
 
-async def rate(once, in_flight, seconds):
-    """Completions a second with so many always under way. Each does at least one, and the last ones are awaited."""
+async def count(once, in_flight, seconds):
+    """Return the completions, with so many always under way. Each does at least one, and the last ones are awaited."""
     clock = time.perf_counter
 
     async def repeat():
-        count = 0
-        while not count or clock() < start + seconds:
+        done = 0
+        while not done or clock() < end:
             await once()
-            count += 1
-        return count
+            done += 1
+        return done
 
-    start = clock()
-    return sum(await asyncio.gather(*[repeat() for _ in range(in_flight)])) / (clock() - start)
+    end = clock() + seconds
+    return sum(await asyncio.gather(*[repeat() for _ in range(in_flight)]))
+
+
+def count_blocking(once, seconds):
+    end, done = time.perf_counter() + seconds, 0
+    while not done or time.perf_counter() < end:
+        once()
+        done += 1
+    return done
+
+
+async def rate(once, in_flight, seconds):
+    """Return the completions a second."""
+    start = time.perf_counter()
+    return await count(once, in_flight, seconds) / (time.perf_counter() - start)

@@ -21,7 +21,9 @@ SCRIPTS = Path(sys.executable).parent
 # Where cores cannot be chosen, nothing is pinned.
 CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [0]
 MEASURED, LOAD = CORES[0], CORES[-1]
-ENVIRONMENT = {name: os.environ[name] for name in ("PATH", "HOME", "LANG", "PYTHONPATH") if name in os.environ} | {
+ENVIRONMENT = {name: os.environ[name] for name in ("PATH", "HOME", "LANG") if name in os.environ} | {
+    # The `aifei` command has to find the benchmark's modules.
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
     "FASTMCP_CHECK_FOR_UPDATES": "off",
     "FASTMCP_LOG_LEVEL": "ERROR",
     "FASTMCP_MCP_CAMELCASE_COMPAT": "false",
@@ -30,6 +32,12 @@ ENVIRONMENT = {name: os.environ[name] for name in ("PATH", "HOME", "LANG", "PYTH
     "NODE_PATH": str(PEERS / "bench-node/node_modules"),
 }
 NODE_PROGRAMS = {"typescript": "typescript.cjs", "npm-mcp-proxy": "gateways.cjs", "supergateway": "gateways.cjs"}
+
+OWN_PYTHONS = {
+    ("mcp-proxy", "gateway"): "bench-proxy",
+    ("fastmcp", "tasks"): "bench-tasks",
+    ("released", "echo"): "bench-released",
+}
 
 
 class Skipped(Exception):
@@ -40,8 +48,8 @@ class Skipped(Exception):
 class Setup:
     """A server as it is started, and the era in which it is called."""
 
-    transport: str  # stdio, http or sse
-    kit: str = "echo"  # What is served. `servers/aifei.py` and `servers/features.py` have all kits.
+    transport: str  # stdio, http or sse; in the matrix of features, an interface.
+    kit: str = "echo"  # What is served. See `servers/aifei.py`, `servers/features.py` and `matrix/`.
     size: int = 0  # How many tools, users, workers or the like the kit has.
     era: str = driver.STATELESS
 
@@ -73,9 +81,10 @@ def server_command(who, setup, *addresses):
     arguments = [setup.transport, setup.kit, *map(str, [setup.size, *addresses])]
     if who in NODE_PROGRAMS:
         return [program("node"), f"bench/servers/{NODE_PROGRAMS[who]}", *arguments, *[who] * (setup.kit == "gateway")]
-    own = "bench-proxy" if who == "mcp-proxy" else "bench-tasks" if (who, setup.kit) == ("fastmcp", "tasks") else None
-    python = str(PEERS / own / "bin/python") if own else sys.executable
-    return [python, "-m", f"bench.servers.{who.replace('-', '_')}", *arguments]
+    python = [sys.executable]
+    if own := OWN_PYTHONS.get((who, setup.kit)):  # With -E, no PYTHONPATH can bring in another version.
+        python = [program(str(PEERS / own / "bin/python")), "-E"]
+    return [*python, "-m", f"bench.servers.{'aifei' if who == 'released' else who.replace('-', '_')}", *arguments]
 
 
 def floor_child(kit="echo", size=0):
@@ -100,10 +109,13 @@ class Process(subprocess.Popen):
     def last_words(self):
         return " ".join(self.log.read_text(errors="replace").split())[-300:]
 
-    async def listening(self, port):
+    async def listening(self, place):
+        """Wait until the process accepts connections at a port, or at the path of a Unix socket."""
+        family, address = (socket.AF_UNIX, place) if isinstance(place, str) else (socket.AF_INET, ("127.0.0.1", place))
         while self.poll() is None:
-            with contextlib.suppress(ConnectionError), socket.create_connection(("127.0.0.1", port)):
-                return
+            with socket.socket(family) as probe:
+                if not probe.connect_ex(address):
+                    return
             await asyncio.sleep(0.02)
         raise Failed(f"exit status {self.returncode}")
 
@@ -121,6 +133,7 @@ class Lab:
     def __init__(self, folder, notes):
         self.folder, self.notes, self.running = folder, notes, {}
         self.repeated = set()  # The trials that have failed once.
+        self.cells = {}  # What `matrix/cells.py` keeps of a trial between its samples.
 
     def __enter__(self):
         return self
@@ -166,8 +179,10 @@ class Lab:
         await process.listening(port)
         if setup.kit == "proxy":
             process.tokens = await login.tokens(process.url.removesuffix("/mcp"), setup.size)
-        elif setup.kit in ("policies", "gateway", "users", "introspection"):
+        elif setup.kit in ("policies", "gateway", "introspection"):
             process.tokens = [f"token-{number}" for number in range(setup.size or 1)]
+        if process.tokens and who == "aifei":
+            await driver.expect_refusal(process.url)
         return process
 
     async def surroundings(self, setup):

@@ -1,6 +1,7 @@
 """The ways to take one sample. Each is called with the lab, a `rows.Trial` and the seconds that it may use."""
 
 import asyncio
+import contextlib
 import json
 import shlex
 import signal
@@ -15,6 +16,19 @@ from bench.lab import LOAD, SCRIPTS, Setup, floor_child, program
 from bench.work import Failed
 
 COMMAND, WORKER = Setup("none", "command"), Setup("none", "worker")
+LEAST_IDLE = 0.1  # With a smaller share of idle time, the load's core counts as full.
+
+
+@contextlib.contextmanager
+def watching_the_load(lab, trial):
+    """Leave a note if the load, with all else on its core, may have been the limit of a sample."""
+    start, idle = time.perf_counter(), psutil.cpu_times(percpu=True)[LOAD].idle
+    yield
+    share = (psutil.cpu_times(percpu=True)[LOAD].idle - idle) / (time.perf_counter() - start)
+    if share < LEAST_IDLE and trial.setup.kit != "workers":  # Workers use that core themselves.
+        lab.notes.setdefault(
+            trial.name, "The core that makes the load was full, so the contestant may be faster than this."
+        )
 
 
 def driver_for(connection, trial):
@@ -26,11 +40,8 @@ async def calls(lab, trial, seconds):
     async with lab.connect(trial.who, trial.setup) as connection:
         once = driver_for(connection, trial).once
         await driver.rate(once, trial.in_flight, 0)  # This opens the connections, and checks a whole reply.
-        start, used = time.perf_counter(), time.process_time()
-        rate = await driver.rate(once, trial.in_flight, seconds)
-        if time.process_time() - used > 0.9 * (time.perf_counter() - start):
-            lab.notes[trial.name] = "The driver's core was full, so the true figure is higher."
-        return rate
+        with watching_the_load(lab, trial):
+            return await driver.rate(once, trial.in_flight, seconds)
 
 
 async def run_wrk(lab, trial, seconds, url, marker, body, heads):
@@ -40,7 +51,8 @@ async def run_wrk(lab, trial, seconds, url, marker, body, heads):
     """
     options = ["-t1", f"-c{trial.in_flight}", "-d60s", "--timeout=20s", "-sbench/wrk.lua", url]
     process = lab.start("wrk", COMMAND, [program("wrk"), *options, "--", marker, *body, *heads], LOAD)
-    await asyncio.sleep(seconds)
+    with watching_the_load(lab, trial):
+        await asyncio.sleep(seconds)
     process.send_signal(signal.SIGINT)  # Its own -d counts whole seconds.
     output = await finish(process, -signal.SIGINT)
     count, duration, p99, failed, example = (output.partition("figures\t")[2] or "0\t0\t0\t0\t").split("\t")
@@ -75,14 +87,6 @@ async def wrk_calls(lab, trial, seconds):
 
 async def wrk_p99(lab, trial, seconds):
     return (await call_by_wrk(lab, trial, seconds))[1]
-
-
-async def route_calls(lab, trial, seconds):
-    """Requests a second to plain routes, each of them in turn."""
-    url = (await lab.server(trial.who, trial.setup)).url
-    heads = [f"POST /shelf{i}/items/hello HTTP/1.1\r\nHost: localhost\r\n" for i in range(trial.setup.size)]
-    figures = await run_wrk(lab, trial, seconds, url, work.ECHOED, ["[", "]"], heads)
-    return figures[0] if figures else await route_calls(lab, trial, 2 * seconds)
 
 
 async def memory(lab, trial, seconds):
@@ -148,5 +152,6 @@ async def library(lab, trial, seconds):
         order["url"] = (await lab.server("floor", setup, LOAD)).url
     if trial.job == "agent":
         order["url"] = (await lab.server("model", Setup("http"), LOAD)).url.replace("/mcp", "/v1")
-    rate = json.loads(bytes(await worker.connection.request(b"run", json.dumps(order).encode())))
+    with watching_the_load(lab, trial):
+        rate = json.loads(bytes(await worker.connection.request(b"run", json.dumps(order).encode())))
     return 1000 / rate if trial.unit == "ms" else rate

@@ -4,11 +4,12 @@ import math
 from statistics import median
 from typing import NamedTuple
 
-from bench.rows import GROUPS
+from bench.matrix import jobs, served
+from bench.rows import FEATURES, GROUPS
+from bench.samples import SHORT
 
-LINEAR = 10  # The most that ten times the size may cost.
+LINEAR = 10  # If ten times the size costs more times than this, the matrix shows that in bold.
 COMPARISONS = ["Work", "aifei", "Compared with", "Ratio", "Goal"]
-GROWTH = ["Work", "Small", "Ten times the size", "Cost", f"At most {LINEAR}x"]
 
 
 class Ratio(NamedTuple):
@@ -21,12 +22,19 @@ class Ratio(NamedTuple):
 
 def two_digits(value, rounding=round):
     places = 1 - math.floor(math.log10(value))
-    return f"{rounding(round(value * 10**places, 6)) / 10**places:,.{max(places, 0)}f}"
+    digits = rounding(round(value * 10**places, 6))
+    shown = places - (digits == 100)  # Rounding may have reached the next power of ten.
+    return f"{digits / 10**places:,.{max(shown, 0)}f}"
 
 
 def spread(values, rounding=round):
     low, high = two_digits(min(values), rounding), two_digits(max(values), rounding)
     return low if low == high else f"{low}\N{EN DASH}{high}"
+
+
+def duration(microseconds):
+    unit, size = ("µs", 1) if microseconds < 995 else ("ms", 1e3) if microseconds < 995e3 else ("s", 1e6)
+    return f"{two_digits(microseconds / size)}\N{NO-BREAK SPACE}{unit}"
 
 
 def compare(first, second, result):
@@ -65,7 +73,8 @@ class Cells:
         return f"{text} (note {self.notes.setdefault(note, len(self.notes) + 1)})" if note else text
 
     def comparison(self, row, result):
-        others = "<br>".join(f"{trial.name} {self.figure(trial, result)}" for trial in (*row.rivals, *row.beside))
+        trials = [trial for trial in (*row.rivals, *row.beside) if trial.name in result.samples]
+        others = "<br>".join(f"{trial.name} {self.figure(trial, result)}" for trial in trials)
         shown, outcome = "", "unknown"
         if ratio := lead(row, result):  # It is rounded down, so that a near miss does not read as the goal.
             shown = f"**{two_digits(ratio.middle, math.floor)}x** ({spread(ratio[1:], math.floor)})"
@@ -74,24 +83,42 @@ class Cells:
         return [row.title, self.figure(row.ours, result), others, shown, goal]
 
     def growth(self, row, result):
-        cells = [row.title, self.figure(row.rivals[0], result), self.figure(row.ours, result)]
-        if not (cost := compare(row.rivals[0], row.ours, result)):
-            return [*cells, "", "unknown"]
-        shown = f"{two_digits(cost.middle, math.ceil)}x ({spread(cost[1:], math.ceil)})"
-        return [*cells, shown, verdict(cost.middle <= LINEAR, cost.high <= LINEAR)]
+        """Return a cell of the matrix: the time at the small size, and how many times as much the large size takes."""
+        small = row.rivals[0]
+        if not (cost := compare(small, row.ours, result)):
+            return self.figure(small if small.name in result.problems else row.ours, result)
+        factor = f"{two_digits(cost.middle, math.ceil)}x"
+        return (
+            f"{duration(median(result.samples[small.name]))}<br>{factor if cost.middle <= LINEAR else f'**{factor}**'}"
+        )
+
+    def matrix(self, table, groups, results):
+        """Return the head and the lines for the features of one table, `served` or `jobs`."""
+        lines = []
+        for name in (name for name in groups if name in table.FEATURES and name in results):
+            found = {row.title: self.growth(row, result) for row, result in measured([name], results)}
+            title, small = table.FEATURES[name].title, table.FEATURES[name].small
+            lines.append([f"{title}: {small:,} and {10 * small:,}", *(found.get(key, "") for key in table.INTERFACES)])
+        return ["Feature; what grows", *table.INTERFACES.values()], lines
+
+
+def round_length(group, seconds):
+    return round(seconds * SHORT, 6) if group in FEATURES else seconds
 
 
 def measured(groups, results):
-    """Return the rows of these groups that have a result, each with that result."""
-    return [(row, results[name]) for name in groups if name in results for row in GROUPS[name]]
+    """Return the rows of these groups that have been measured, each with its result."""
+    rows = [(row, results[name]) for name in groups if name in results for row in GROUPS[name]]
+    return [(row, result) for row, result in rows if all(t.name in result.samples for t in (row.ours, *row.rivals))]
 
 
-def tables(groups, results):
-    """Return a table of the rows that compare, a table of those that measure growth, and their notes."""
-    cells, rows, parts = Cells(), measured(groups, results), []
+def tables(rows, features=(), results=None):
+    """Return a table of rows that compare, the two tables of the matrix for these features, and their notes."""
+    cells, parts = Cells(), []
     for head, body in [
-        (COMPARISONS, [cells.comparison(row, result) for row, result in rows if not row.is_growth]),
-        (GROWTH, [cells.growth(row, result) for row, result in rows if row.is_growth]),
+        (COMPARISONS, [cells.comparison(row, result) for row, result in rows]),
+        cells.matrix(served, features, results),
+        cells.matrix(jobs, features, results),
     ]:
         if body:
             parts.append("\n".join(f"| {' | '.join(line)} |" for line in [head, ["---"] * len(head), *body]))

@@ -6,9 +6,18 @@ from dataclasses import dataclass, replace
 from bench import measures as m
 from bench.driver import HANDSHAKE
 from bench.lab import Setup
+from bench.matrix import cells
+from bench.matrix.process import FEATURES as MATRIX
 
 MB = 1_000_000
-NAMES = {"typescript": "TypeScript SDK", "mcp-proxy": "PyPI mcp-proxy", "npm-mcp-proxy": "npm mcp-proxy"}
+NAMES = {
+    "typescript": "TypeScript SDK",
+    "mcp-proxy": "PyPI mcp-proxy",
+    "npm-mcp-proxy": "npm mcp-proxy",
+    "floor": "a bare protocol",
+    "released": "aifei 0.1.0",
+    "aiohttp": "bare aiohttp",
+}
 
 
 @dataclass(frozen=True)
@@ -38,7 +47,7 @@ class Row:
     rivals: tuple[Trial, ...]
     goal: float | None = None
     beside: tuple[Trial, ...] = ()
-    is_growth: bool = False  # The one rival is the same work at a tenth of the size.
+    is_minor: bool = False  # The page leaves it out of its first table.
 
     @property
     def trials(self):
@@ -69,27 +78,25 @@ def versus(title, ours, goal=None, rivals=("mcp",), beside=()):
     return Row(title, ours, ours.by(*rivals), goal, ours.by(*beside))
 
 
-def growth(title, small, make):
-    """Return a row that compares `make(small)` with `make(10 * small)`."""
-    low, high = (replace(make(size), name=f"{title} at {size}") for size in (small, 10 * small))
-    return Row(f"{title}: {small:,} and {10 * small:,}", high, (low,), is_growth=True)
+def cells_of(name):
+    """Return a row for each interface of a feature. Its one rival is the same work at a tenth of the size."""
+    feature = MATRIX[name]
 
+    def trial(interface, size):
+        return Trial(Setup(interface, name, size), measure=cells.measure, unit="µs", name=f"{interface} {size}")
 
-def growth_on_both(title, small, kit, work):
-    """Return a growth row over HTTP and one over stdio. `work(size)` names the work."""
-    return [
-        growth(f"HTTP, {title}", small, lambda size: wrk(http(kit, size), *work(size))),
-        growth(f"stdio, {title}", small, lambda size: piped(stdio(kit, size), *work(size))),
-    ]
+    return [Row(each, trial(each, 10 * feature.small), (trial(each, feature.small),)) for each in feature.interfaces]
 
 
 def http_rows():
     plain = wrk(http())
-    peers = plain.by("mcp", "fastmcp")
+    peers, asgi = plain.by("mcp", "fastmcp"), wrk(http("asgi"), name="asgi")
+    bare_asgi = replace(asgi, who="floor", name="a bare ASGI app")
     return [
-        Row("`run_http`, stateless", plain, peers, 12, plain.by("typescript")),
+        Row("`run_http`, stateless", plain, peers, 12, plain.by("typescript", "floor")),
+        Row("`run_http`, against version 0.1.0", plain, plain.by("released"), 1.5, is_minor=True),
         Row("`run_http`, with all policies on; the peers with none", wrk(http("policies"), name="policies"), peers, 8),
-        Row("`asgi()` on uvicorn", wrk(http("asgi"), name="asgi"), peers, 7),
+        Row("`asgi()` on uvicorn", asgi, peers, 7, (bare_asgi,)),
     ]
 
 
@@ -101,29 +108,32 @@ def gateway_rows():
     ]
 
 
-def token_rows():
-    rows, unguarded = [], wrk(http(), name="aifei with no token")
-    for name, kit in ("`OAuthProxy`", "proxy"), ("`Introspection`", "introspection"):
-        sized = growth(f"HTTP, repeated {name} tokens", 10, lambda size, kit=kit: wrk(http(kit, size)))
-        rows += [sized, Row(f"HTTP, 10 repeated {name} tokens", sized.rivals[0], (unguarded,), 0.85)]
-    return rows
-
-
-def unentered_rows():
-    sized = growth("HTTP client with no `async with`, calls in flight", 16, lambda n: unentered(http(), in_flight=n))
+def client_rows():
+    ours = library(http())
     return [
-        sized,
-        Row("HTTP client with no `async with`", sized.rivals[0], (library(http(), name="the HTTP client with it"),)),
-        Row(
-            "stdio client with no `async with`",
-            unentered(stdio()),
-            (library(stdio(), name="the stdio client with it"),),
-        ),
+        versus("Client over HTTP, 16 in flight", ours, 12, BOTH, ["aiohttp"]),
+        # A call may take 10% longer than one of aiohttp alone.
+        Row("Client over HTTP, against aiohttp alone", ours, ours.by("aiohttp"), 0.91, is_minor=True),
     ]
 
 
-def unentered(setup, **options):
-    return library(setup, job="unentered", **options)
+def token_rows():
+    unguarded = wrk(http(), name="aifei with no token")
+    return [
+        Row(f"HTTP, 10 repeated `{name}` tokens", wrk(http(kit, 10), name=name), (unguarded,), 0.85)
+        for name, kit in [("OAuthProxy", "proxy"), ("Introspection", "introspection")]
+    ]
+
+
+def unentered_rows():
+    return [
+        Row(
+            f"{name} client with no `async with`",
+            library(setup, job="unentered", name=name),
+            (library(setup, name=f"the {name} client with it"),),
+        )
+        for name, setup in [("HTTP", http()), ("stdio", stdio())]
+    ]
 
 
 def workers(count):
@@ -138,31 +148,20 @@ HEADLINE = {
     "http": http_rows(),
     "session": [versus("`run_http`, in a session", wrk(http(**OLD)), 15, beside=NODE)],
     "gateway": gateway_rows(),
-    "client": [versus("Client over HTTP, 16 in flight", library(http()), 12, BOTH)],
+    "client": client_rows(),
     "real-work": [versus("A tool that reads Redis and calls an HTTP API", wrk(http("real"), "echo", 0, "look_up"))],
     "api": [versus("A tool from an OpenAPI document", wrk(http("api"), "items", 10), rivals=["fastmcp"])],
     "stdio": [versus("stdio, 32 in flight", piped(stdio()), 20, beside=NODE)],
     "start": [versus("stdio, from process start to first result", Trial(stdio(), measure=m.first_result, unit="ms"), 7,
                      beside=NODE)],
-    # Large replies overlap, or the time that the driver takes to read one would count as the server's.
-    "image": [versus("stdio, an image of 1 MB", piped(FULL, "image", MB, in_flight=2), 2)],
     "agent": [versus("An agent's turn with 5 tools", library(stdio("tools", 5), job="agent", in_flight=1, unit="ms"), 2,
                      ["pydantic-ai"])],
 }
 
-FEATURES = {
+EXTRA = {
     "workers": [Row("2 workers, with a tool that computes", workers(2), (workers(1),))],
     "tokens": token_rows(),
     "unentered": unentered_rows(),
-    "users": [growth("Gateway, users with an upstream process each", 2, lambda size: wrk(http("users", size)))],
-    "routes": [growth("HTTP, routes", 10, lambda size: wrk(http("routes", size), measure=m.route_calls))],
-    "depends": growth_on_both("a chain of `Depends`", 2, "depends", lambda size: ("echo", 0, "depending")),
-    "state": growth_on_both("`ctx.state` set and get, list items", 100, "state", lambda size: ("echo", 0, "remember")),
-    "search": growth_on_both("search, tools", 200, "search", lambda size: ("search", size)),
-    "api-growth": growth_on_both("`add_api`, items in the answer", 100, "api", lambda size: ("items", size)),
-}
-
-EXTRA = {
     "latency": [versus("HTTP, 99th percentile of latency", wrk(http(), measure=m.wrk_p99, unit="ms"), 2)],
     "memory": [versus("stdio, resident memory", Trial(stdio(), measure=m.memory, unit="MB"), 2.5)],
     "one-at-a-time": [versus("stdio, one call at a time", Trial(stdio()), 4)],
@@ -170,6 +169,8 @@ EXTRA = {
     "threads": [versus("HTTP, a plain `def`", wrk(http("full"), "echo", 0, "plain"), 2)],
     "waiting": [versus("HTTP, 200 calls that wait 50 ms", Trial(http("full"), ("echo", 0, "wait"), 200), 2)],
     "arguments": [versus("stdio, an argument of 1,000 pydantic models", piped(FULL, "total", 1000, in_flight=4), 2)],
+    # Large replies overlap, or the time that the driver takes to read one would count as the server's.
+    "image": [versus("stdio, an image of 1 MB", piped(FULL, "image", MB, in_flight=2), 2)],
     "results": [versus("stdio, a result of 10,000 rows", piped(FULL, "rows", 10_000, in_flight=2), 2)],
     "progress": [versus("HTTP, 100 progress reports", Trial(http("streams"), ("steps", 100)), 2)],
     "questions": [versus("HTTP, a stateless elicitation", Trial(http("full"), ("ask",), 16), 2)],
@@ -185,5 +186,6 @@ EXTRA = {
 }
 # fmt: on
 
+FEATURES = {name: cells_of(name) for name in MATRIX}
 SETS = {"headline": HEADLINE, "features": FEATURES, "extra": EXTRA}
 GROUPS = HEADLINE | FEATURES | EXTRA

@@ -13,6 +13,7 @@ from bench.lab import LOAD, MEASURED, ROOT
 
 PUBLISHED = ROOT / "bench/samples.json"
 ROUNDS, SECONDS = 5, 2.0  # The least that may be published.
+SHORT = 0.075  # A round of the matrix of features takes this share of the others.
 
 
 class Result(msgspec.Struct, omit_defaults=True):
@@ -49,7 +50,7 @@ def conditions():
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     cpu = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
-    packages = ["mcp", "fastmcp", "pydantic-ai-slim", "msgspec", "uvicorn", "uvloop", "httptools"]
+    packages = ["mcp", "fastmcp", "pydantic-ai-slim", "msgspec", "uvicorn", "uvloop", "httptools", "aiohttp"]
     versions = [f"{name} {version(name)}" for name in packages]
     for file, pin, name in [
         ("proxy", "mcp-proxy==", "PyPI mcp-proxy"),

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from collections import deque
 from urllib.parse import urljoin, urlsplit
 
 import httptools
@@ -97,8 +98,9 @@ class Stdio(Wire, asyncio.Protocol):
 
 
 class Http(Wire):
-    async def open(self, url):
-        self.url, self.idle, self.tasks = url, [], set()
+    async def open(self, url, tls=None, unix_socket=None):
+        self.url, self.idle, self.tasks, self.tls, self.unix_socket = url, [], set(), tls, unix_socket
+        self.pages = deque()
         self.headers = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
         self.head = None
         if url.endswith("/sse"):  # the stream's first event names the place to post to
@@ -123,10 +125,29 @@ class Http(Wire):
         if self.idle:
             self.idle.pop().write(request)
         else:
-            connecting = self.loop.create_connection(
-                lambda: Socket(self, request), "127.0.0.1", urlsplit(self.url).port
-            )
-            self.tasks.add(self.loop.create_task(connecting))
+            self.tasks.add(self.loop.create_task(self.connect(lambda: Socket(self, request))))
+
+    async def connect(self, protocol):
+        try:
+            if self.unix_socket:
+                await self.loop.create_unix_connection(protocol, self.unix_socket)
+            else:
+                await self.loop.create_connection(protocol, "127.0.0.1", urlsplit(self.url).port, ssl=self.tls)
+        except OSError as error:
+            self.fail(repr(error))
+
+    def get(self, path):
+        """Return a future of a page. Replies are not told apart, so all that are under way must be for one path."""
+        self.pages.append(id := next(self.ids))
+        self.waiting[id] = future = self.loop.create_future()
+        self.write(f"GET {path} HTTP/1.1\r\nHost: {urlsplit(self.url).netloc}\r\n\r\n".encode())
+        return future
+
+    def receive(self, data):
+        if self.pages:
+            self.waiting.pop(self.pages.popleft()).set_result(data)
+        else:
+            super().receive(data)
 
 
 class Socket(asyncio.Protocol):

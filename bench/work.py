@@ -20,10 +20,11 @@ class Work:
     is_right: Callable[[dict], bool]
     reports: int = 0  # How many progress notifications must come first.
     marker: str = ECHOED  # wrk cannot call `is_right`, and looks for this text in every reply.
+    fails: bool = False  # Whether the right reply is an error result.
 
     def check(self, result):
         try:
-            right = not result.get("isError") and self.is_right(result)
+            right = bool(result.get("isError")) == self.fails and self.is_right(result)
         except (LookupError, TypeError):
             right = False
         if not right:
@@ -38,6 +39,23 @@ def call(name, arguments, text, reports=0):
 def echo(size=0, tool="echo"):
     text = "0123456789" * (size // 10) or "hello"
     return call(tool, {"text": text}, text)
+
+
+def failure(name, arguments, text):
+    params = {"name": name, "arguments": arguments}
+    return Work("tools/call", params, lambda result: text in result["content"][0]["text"], fails=True)
+
+
+def read(uri, text):
+    return Work("resources/read", {"uri": uri}, lambda result: result["contents"][0]["text"] == text)
+
+
+def page(path, text):
+    return Work("GET", {"path": path}, lambda result: text.encode() in result["page"])
+
+
+def names(expected):
+    return Work("tools/list", {}, lambda result: [tool["name"] for tool in result["tools"]] == expected)
 
 
 def total(lines):

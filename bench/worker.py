@@ -24,11 +24,8 @@ async def run(jobs, order):
 async def time_in_thread(once, seconds):
     def repeat():
         once()
-        start, count = time.perf_counter(), 0
-        while not count or time.perf_counter() < start + seconds:
-            once()
-            count += 1
-        return count / (time.perf_counter() - start)
+        start = time.perf_counter()
+        return driver.count_blocking(once, seconds) / (time.perf_counter() - start)
 
     return await asyncio.to_thread(repeat)
 

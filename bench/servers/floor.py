@@ -1,4 +1,4 @@
-"""The bare server behind clients and gateways. It decodes, echoes and encodes with msgspec, and checks nothing."""
+"""The bare server, behind clients and gateways and as a limit. It decodes, echoes and encodes, and checks nothing."""
 
 import asyncio
 import os
@@ -19,7 +19,7 @@ TOOLS = [{"name": name, "description": "Search one collection for a text.", "inp
 COMPLETE = {"resultType": "complete"}
 FRESH = {**COMPLETE, "ttlMs": 0, "cacheScope": "private"}
 ABOUT = {"capabilities": {"tools": {}}, "serverInfo": {"name": "floor", "version": "1"}}
-
+HEAD = b"HTTP/1.1 %d \r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
 
 METHODS = {
     "tools/call": lambda params: {"content": [{"type": "text", "text": params["arguments"]["text"]}], **COMPLETE},
@@ -61,16 +61,49 @@ async def serve_stdio():
     await stdio.ended.wait()
 
 
+def reply_to(method, body):
+    if method != b"POST":
+        return 405, b""
+    message = decode(body)
+    return (200, encode(answer(message))) if "id" in message else (202, b"")
+
+
 async def app(scope, receive, send):
-    if scope["method"] != "POST":
-        return await respond(send, 405)
-    message = decode(await body_of(receive))
-    if "id" not in message:
-        return await respond(send, 202)
-    await respond(send, 200, encode(answer(message)))
+    await respond(send, *reply_to(scope["method"].encode(), await body_of(receive)))
 
 
-if transport == "stdio":
-    uvloop.run(serve_stdio())
-else:
-    uvloop.run(serve(app, addresses[0], lifespan="off"))
+class Http(asyncio.Protocol):
+    """The same on httptools alone. It reads no header, and keeps no limit."""
+
+    def connection_made(self, connection):
+        import httptools
+
+        self.write, self.body = connection.write, []
+        self.on_body = self.body.append
+        self.parser = httptools.HttpRequestParser(self)
+
+    def data_received(self, data):
+        self.parser.feed_data(data)
+
+    def on_message_complete(self):
+        status, body = reply_to(self.parser.get_method(), b"".join(self.body))
+        self.body.clear()
+        self.write(HEAD % (status, len(body)) + body)
+
+
+async def serve_protocol():
+    server = await asyncio.get_running_loop().create_server(Http, "127.0.0.1", int(addresses[0]))
+    await server.serve_forever()
+
+
+def main():
+    if transport == "stdio":
+        uvloop.run(serve_stdio())
+    elif kit == "asgi":
+        uvloop.run(serve(app, addresses[0], lifespan="off"))
+    else:
+        uvloop.run(serve_protocol())
+
+
+if __name__ == "__main__":
+    main()

@@ -17,7 +17,7 @@ async def body_of(receive):
     return b"".join([part.get("body", b"") for part in parts])
 
 
-async def respond(send, status, body=b""):
-    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+async def respond(send, status, body=b"", kind=b"application/json", more=()):
+    headers = [(b"content-type", kind), (b"content-length", b"%d" % len(body)), *more]
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": body})
