@@ -14,6 +14,7 @@ from ..core.methods import ANY_OTHER, Method
 from ..limits import unavailable
 from ..state.introduction import Profile
 from .connection import SKILLS_EXTENSION
+from .lines import on_one_line
 from .source import Gateway, MountedSource
 
 _UNNAMED = types.Implementation("aifei", "0.0.0")
@@ -77,7 +78,7 @@ class Bridge:
             await self._gateway.catalog.ready("tools")
         if not source or not (source.offer.experimental or source.offer.extensions.keys() - _OWN_EXTENSIONS):
             raise RpcError(METHOD_NOT_FOUND, f"Method not found: {exchange.method[:200]}")
-        params: dict[str, Raw] = msgspec.json.decode(exchange.raw, type=dict[str, Raw] | None) or {}
+        params: dict[str, Raw] = msgspec.json.decode(on_one_line(exchange.raw), type=dict[str, Raw] | None) or {}
         params.pop("_meta", None)
         caller, ctx = self._gateway.contexts.open(exchange)
         exchange.ran = True

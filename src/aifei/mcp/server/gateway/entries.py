@@ -4,16 +4,18 @@ import functools
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
-import msgspec
+from msgspec import Raw
 
+from ....functions import to_json
 from ...protocol import errors, types
-from ...protocol.errors import RpcError
+from ...protocol.errors import RpcError, TransportError
 from ...protocol.reading import read
 from ..catalog.entry import Entry, Heard, NotStarted, key_of
 from ..catalog.overrides import Rules
 from ..context import Context
 from ..core.exchange import Exchange, Result
 from . import uris
+from .lines import on_one_line
 from .logins import relay_with_visits
 from .offer import Offer
 
@@ -55,16 +57,16 @@ class MountedEntry(Entry):
         """Relay the request under the upstream's own name."""
         source, given = self._source, exchange.params
         if self.listing.capability == "resources":
-            params = {"uri": uris.unqualify(given.uri, source.key)}
+            params: dict[str, Any] = {"uri": uris.unqualify(given.uri, source.key)}
             params |= {"cursor": given.cursor} if getattr(given, "cursor", None) else {}
         else:
-            params = {"name": self.original.name, "arguments": given.arguments}
+            params = {"name": self.original.name, "arguments": Raw(on_one_line(given.arguments))}
         if exchange.stateless:
             return relay_with_visits(functools.partial(source.relay, params, exchange, ctx, self._offer), ctx)
         return source.relay(params, exchange, ctx, self._offer)
 
     async def complete(self, exchange: Exchange, ctx: Context) -> types.Completion:
-        """Ask the upstream. One that has no completion suggests nothing."""
+        """Ask the upstream. One that has no completion, or sends no list of texts, suggests nothing."""
         params = {key: value for key, value in ctx.params.items() if key != "_meta"}
         if self.listing is types.PROMPTS:
             params["ref"] = {"type": "ref/prompt", "name": self.original.name}
@@ -72,11 +74,13 @@ class MountedEntry(Entry):
             params["ref"] = {"type": "ref/resource", "uri": key_of(self.original)}
         try:
             result = await self._source.relay(params, exchange, ctx, self._offer)
+            return read(to_json(result.get("completion")), types.Completion)
         except RpcError as error:
             if error.code != errors.METHOD_NOT_FOUND:
                 raise
-            return types.Completion([])
-        return read(msgspec.json.encode(result), types.CompleteResult).completion
+        except TransportError:  # A Go server sends null for an empty list.
+            pass
+        return types.Completion([])
 
     async def subscribe(self, uri: str, exchange: Exchange, heard: Heard) -> Callable[[], None]:
         """Subscribe at the upstream. Updates come under the spelling of the URI that was asked for."""

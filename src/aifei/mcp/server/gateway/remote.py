@@ -24,6 +24,7 @@ from ..state.user_state import caller_key
 from .callers import Caller, Owner, without_roots
 from .connection import Connection
 from .credentials import CredentialHooks, Credentials
+from .lines import on_one_line
 from .offer import Offer
 from .options import Mount
 from .pool import Pool
@@ -47,7 +48,9 @@ _decode_meta = msgspec.json.Decoder(_WithMeta).decode
 def _foreign_meta(exchange: Exchange) -> dict[str, Any]:
     """Return the keys of a request's `_meta` that are meant for the upstream."""
     meta = _decode_meta(exchange.raw).meta or {}
-    return {} if _OWN_META.issuperset(meta) else {name: meta[name] for name in meta if name not in _OWN_META}
+    if _OWN_META.issuperset(meta):
+        return {}
+    return {name: Raw(on_one_line(value)) for name, value in meta.items() if name not in _OWN_META}
 
 
 class _Failure(ToolError):
@@ -302,7 +305,8 @@ class RemoteSource(MountedSource):
                 if exchange.method == "completion/complete" and (client.protocol_version or "") < "2025-06-18":
                     params = {name: value for name, value in params.items() if name != "context"}
             sent = True
-            return fit_result(await client.relay(exchange.method, params, caller), exchange, self, offer)
+            reply = await client.relay(exchange.method, params, caller)
+            return fit_result(on_one_line(reply), exchange, self, offer)
         except RpcError as error:
             about_uri = error.code == errors.INVALID_PARAMS and isinstance(error.data, dict) and "uri" in error.data
             if exchange.method == "resources/read" and (about_uri or error.code == errors.RESOURCE_NOT_FOUND):

@@ -83,7 +83,7 @@ class Links:
         return uri if uri == self._asked else self._source.link(uri, self._offer, embedded=True)
 
 
-def fit_result(reply: bytes | Raw, exchange: Exchange, source: MountedSource, offer: Offer) -> Result:
+def fit_result(reply: bytes, exchange: Exchange, source: MountedSource, offer: Offer) -> Result:
     """Return an upstream's result as this exchange's caller gets it. Raises `TransportError` if it is unreadable.
 
     The cache hints in it are put into the exchange.
@@ -112,7 +112,7 @@ def fit_result(reply: bytes | Raw, exchange: Exchange, source: MountedSource, of
         if version < "2025-06-18":
             kind, encode = _TYPED[method]
             result = encode(read(to_json(result), kind), version)
-        elif "structuredContent" in result:
+        elif method == "tools/call" and "structuredContent" in result:
             data = result.pop("structuredContent")
             result["content"] = result["content"] or [types.TextContent(bytes(data).decode())]
             result |= shape_structured(data, memoryview(data)[0] == _BRACE, version)
@@ -121,7 +121,7 @@ def fit_result(reply: bytes | Raw, exchange: Exchange, source: MountedSource, of
     return result
 
 
-def _one_text(reply: bytes | Raw, version: str) -> Result | None:
+def _one_text(reply: bytes, version: str) -> Result | None:
     try:
         given = _decode_one_text(reply)
     except messages.UNREADABLE:

@@ -59,7 +59,7 @@ class MountedSource(Source):
     async def relay(self, params: dict[str, Any], exchange: Exchange, ctx: Context, offer: Offer) -> Result:
         """Make this exchange's request of the upstream, and return the result as its caller gets it.
 
-        `params` has the upstream's own names. The source may add `_meta` to it.
+        `params` has the upstream's own names, and what is encoded in it is `on_one_line`. The source may add `_meta`.
         """
         raise NotImplementedError
 
