@@ -10,6 +10,7 @@ from ....concurrency import spawn
 from ...protocol import apps, types
 from ...protocol.errors import RpcError, ToolError
 from ..catalog.catalog import Catalog
+from ..catalog.following import exchange_of
 from ..catalog.source import Source
 from ..context import Contexts
 from ..core.exchange import Exchange
@@ -18,11 +19,11 @@ from ..core.methods import Method
 from ..core.pipeline import Policy
 from ..limits import Limits
 from ..state.introduction import Profile
-from ..state.notifications import Listener, Notifier
+from ..state.notifications import Notifier
 from . import uris
 from .bridge import Bridge
 from .connection import SKILLS_EXTENSION
-from .nested import Inner, NestedSource
+from .nested import Audience, Inner, NestedSource
 from .offer import Offer
 from .options import Mount
 from .page_calls import PageCalls
@@ -34,9 +35,8 @@ from .source import Gateway, MountedSource
 class Mounts(Service):
     """Keeps the mounts of one server in its catalog.
 
-    `inner_of` gives the parts of a `Server` that is to be mounted. `outer` has the mounts of the gateways that this
-    server is itself mounted in, since their clients are its clients too. `limited` puts a handler inside the policies
-    of an entry.
+    `inner_of` gives the parts of a `Server` that is to be mounted. `outer` has the mounts of each gateway that this
+    server was ever mounted in. `limited` puts a handler inside the policies of an entry.
     """
 
     def __init__(
@@ -69,14 +69,35 @@ class Mounts(Service):
         self._skills.own = {method.name: method.handler for method in own}
         return self._skills.methods()
 
-    def listeners(self) -> list[Listener]:
-        """Return the open streams of this server, and of the gateways that it is mounted in."""
-        return [*self._notifier.listeners, *(listener for outer in self._outer() for listener in outer.listeners())]
+    def _places(self) -> list[tuple["Mounts", NestedSource]]:
+        """Return each gateway that this server is mounted in now, with the source that serves it there."""
+        nested = [(outer, it) for outer in self._outer() for it in outer.sources if isinstance(it, NestedSource)]
+        return [(outer, source) for outer, source in nested if source.serves(self._catalog)]
+
+    async def _audience(self) -> Audience:
+        """Yield this server's own sessions that listen, and those of its gateways that each level lets through."""
+        for listener in list(self._notifier.listeners):
+            if listener.session:
+                yield listener, exchange_of(listener)
+        for _, source in self._places():
+            async for member in source.audience():
+                yield member
 
     def _tell(self, user: str | None, kind: str) -> None:
-        for listener in self.listeners():
+        for listener in list(self._notifier.listeners):
             if listener.owner == user:
                 listener.offer(f"notifications/{kind}/list_changed", {})
+        for outer, _ in self._places():
+            outer._tell(user, kind)
+
+    def _is_within(self, catalog: Catalog) -> bool:
+        return self._catalog is catalog or any(outer._is_within(catalog) for outer, _ in self._places())
+
+    def _check(self, mount: Mount) -> None:
+        if not isinstance(mount, Mount):
+            raise TypeError("replace_mounts takes a list of Mount(upstream, **options).")
+        if not mount.is_remote and self._is_within(self._inner_of(mount.upstream).catalog):
+            raise ValueError("A server cannot be mounted in itself, or in a server that it mounts.")
 
     def _changed(self, kind: str) -> None:
         self._gateway.resource_changes += kind == "resources"
@@ -89,17 +110,18 @@ class Mounts(Service):
         key = uris.new_key(mount.rules.name, [source.key for source in others])
         if mount.is_remote:
             return RemoteSource(mount, key, self._gateway)
-        return NestedSource(mount, key, self._gateway, self._inner_of(mount.upstream), self.listeners)
+        return NestedSource(mount, key, self._gateway, self._inner_of(mount.upstream), self._audience)
 
     def add(self, mount: Mount) -> None:
-        """Serve one more mount, behind all other sources."""
+        """Serve one more mount, behind all other sources. Raises ValueError if that would close a circle."""
+        self._check(mount)
         self._catalog.add(self._make(mount, self.sources))
 
     def replace(self, mounts: Iterable[Mount]) -> None:
         """Serve exactly these mounts. One with the same upstream and connection options keeps its connections."""
         mounts, left = list(mounts), self.sources
-        if not all(isinstance(mount, Mount) for mount in mounts):
-            raise TypeError("replace_mounts takes a list of Mount(upstream, **options).")
+        for mount in mounts:
+            self._check(mount)
         kept: dict[int, MountedSource] = {}
         for position, mount in enumerate(mounts):
             alike = [

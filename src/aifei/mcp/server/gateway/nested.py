@@ -1,10 +1,9 @@
 """A server in this process as a source. Its handlers talk straight to the gateway's caller."""
 
 import asyncio
-import contextlib
 import contextvars
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any, NamedTuple
 
 from msgspec import Raw, structs
@@ -17,7 +16,7 @@ from ...protocol.reading import read_items
 from ..auth.access import Access
 from ..catalog.catalog import Catalog
 from ..catalog.entry import Entry, Heard
-from ..catalog.following import Following, exchange_of
+from ..catalog.following import Following
 from ..catalog.methods import WHOLE_LIST
 from ..catalog.table import Table
 from ..context import Context
@@ -34,6 +33,9 @@ from .offer import Offer
 from .options import Mount
 from .results import fit_result
 from .source import SEARCH_TOOLS, Gateway, MountedSource
+
+Audience = AsyncIterator[tuple[Listener, Exchange]]
+"""The open streams that may hear a server's log messages, each with an exchange that has its caller's rights there."""
 
 _MOST_OFFERS = 64
 
@@ -60,14 +62,14 @@ class Inner(NamedTuple):
 class NestedSource(MountedSource):
     """Re-serves another `Server`. Each request passes that server's `authorize` and pipeline as well.
 
-    `listeners` gives the gateway's open streams.
+    `audience` gives those who may hear the gateway itself.
     """
 
     def __init__(
-        self, mount: Mount, key: str, gateway: Gateway, inner: Inner, listeners: Callable[[], list[Listener]]
+        self, mount: Mount, key: str, gateway: Gateway, inner: Inner, audience: Callable[[], Audience]
     ) -> None:
         super().__init__(mount, key, gateway)
-        self._inner, self._listeners = inner, listeners
+        self._inner, self._audience_of_gateway = inner, audience
         self._outdated = set(types.KINDS)
         self._offers: dict[tuple[str, bytes], Offer] = {}  # By what was listed, so that equal callers share one.
         self._subscribers: dict[str, list[Heard]] = {}
@@ -138,18 +140,29 @@ class NestedSource(MountedSource):
                 self._logging = spawn(self._pass_on_logs(), contextvars.Context())
 
     async def _pass_on_logs(self) -> None:
-        """Give the mounted server's log messages for all clients to those that it would answer."""
+        while self._logs:
+            params = self._logs.popleft()
+            async for listener, _ in self.audience():
+                listener.offer(types.LOG, params)
+
+    def serves(self, catalog: Catalog) -> bool:
+        """Tell whether the mounted server is the one that has this catalog."""
+        return self._inner.catalog is catalog
+
+    async def audience(self) -> Audience:
+        """Yield those of the gateway's audience whose `ping` the mounted server would answer."""
 
         async def answer(exchange: Exchange) -> Result:
             return {}
 
-        while self._logs:
-            params = self._logs.popleft()
-            for listener in self._listeners():
-                if listener.session and self.admits(exchange := exchange_of(listener)):
-                    with contextlib.suppress(RpcError, ToolError):
-                        await self._run(exchange, self._inner.pipeline.around(Method("ping", answer, Params)), {})
-                        listener.offer(types.LOG, params)
+        ping = self._inner.pipeline.around(Method("ping", answer, Params))
+        async for listener, exchange in self._audience_of_gateway():
+            if self.admits(exchange):
+                try:
+                    inner, _ = await self._run(exchange, ping, {})
+                except (RpcError, ToolError):
+                    continue
+                yield listener, inner
 
     async def _admitted(self, exchange: Exchange) -> Exchange:
         """Return the exchange with the user that the mounted server's `authorize` names. Raises `RpcError`."""
