@@ -48,11 +48,13 @@ class Folder:
 
     def _inside(self, path: str) -> Path | None:
         """Return where a path really leads, relative to the folder, or None if that is not to be served."""
+        if "" in path.split("/"):  # Each file has one spelling, so that `visible` can hide it by its URI.
+            return None
         real = Path(os.path.realpath(self._root / path))
         if self._root not in real.parents:
             return None
         relative = real.relative_to(self._root)
-        return None if any(part.startswith(".") for part in (*relative.parts, *Path(path).parts)) else relative
+        return None if any(part.startswith(".") for part in (*relative.parts, *path.split("/"))) else relative
 
     def _open(self, relative: Path) -> int:
         """Open a file without following links, so that one which was made after the check cannot lead out."""
