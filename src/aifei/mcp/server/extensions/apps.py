@@ -41,8 +41,10 @@ def page_resource(
     file = None if path is None else Path(os.path.abspath(os.path.expanduser(path)))
     if file and not os.path.isfile(file):
         raise ValueError(f"{str(path)[:200]!r} is not a file. Give a page's text as html=.")
+    if not isinstance(csp := given.pop("csp", {}), Mapping):
+        raise TypeError('csp is a dict, such as {"connect_domains": ["https://api.example"]}.')
     ui = {
-        "csp": {_known(key, _CSP, "csp key"): _several(origins) for key, origins in given.pop("csp", {}).items()},
+        "csp": {_known(key, _CSP, "csp key"): _several(origins) for key, origins in csp.items()},
         "permissions": {
             _known(name, _PERMISSIONS, "permission"): {} for name in _several(given.pop("permissions", ()))
         },

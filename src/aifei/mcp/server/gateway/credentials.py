@@ -17,7 +17,7 @@ _log = logging.getLogger("aifei.mcp")
 
 
 class CredentialHooks:
-    """Asks a mount's `headers`, `env` and `auth` functions. Each takes the user, and the `Context` if it has room."""
+    """Asks a mount's `headers`, `env` and `auth` functions. Each takes the user, and may need the `Context` too."""
 
     def __init__(self, hooks: Mapping[str, Callable[..., Any]], contexts: Contexts) -> None:
         self._hooks = [(name, hook, _takes_context(hook)) for name, hook in hooks.items()]
@@ -50,6 +50,8 @@ class CredentialHooks:
 
 def _as_texts(given: Mapping[str, Any] | None) -> dict[str, str] | None:
     """Return headers or variables as text, or None if a value is missing. The client's own must not stand in."""
+    if given and not isinstance(given, Mapping):
+        raise TypeError(f"The function has to return a dict of names and values, not a {type(given).__name__}.")
     if not given or any(value is None or value == "" for value in given.values()):
         return None
     return {name: str(value) for name, value in given.items()}

@@ -28,7 +28,8 @@ class _Listed(Entry):
 
 def _unknown_fields(listing: types.Listing, pages: list[Raw]) -> dict[str, Any]:
     """Return the fields of each item that our types lack, with unknown hints under "annotations"."""
-    known = {*listing.item.__struct_encode_fields__, "execution"}  # That one offers a kind of task that is not relayed.
+    # `execution` offers the tasks of 2025-11-25. A client must not use it with a gateway, which does not declare them.
+    known = {*listing.item.__struct_encode_fields__, "execution"}
     hints = (types.ToolAnnotations if listing is types.TOOLS else types.Annotations).__struct_encode_fields__
     named_by = {types.RESOURCES: "uri", types.TEMPLATES: "uriTemplate"}.get(listing, "name")
     found: dict[str, Any] = {}

@@ -58,7 +58,7 @@ class _Failure(ToolError):
 
 
 class RemoteSource(MountedSource):
-    """Re-serves the server of a client. That client is only a pattern: each connection is a sibling of it.
+    """Re-serves the server of a client. That client is not used itself: each connection is a `sibling` of it.
 
     The common connection fetches the lists. It also carries the calls of all users if the upstream is stateless or
     `shared`, and otherwise those of callers who have no user. Any other user gets a connection of their own. With

@@ -26,9 +26,8 @@ class RelayedSkills:
     """Answers the extension's methods. `own` has the handlers of the server's own skills, if it has any."""
 
     def __init__(self, gateway: Gateway, sources: Callable[[], list[MountedSource]], limited: Policy) -> None:
-        self._limited = limited
         self.own: dict[str, Handler] = {}
-        self._gateway, self._sources = gateway, sources
+        self._gateway, self._sources, self._limited = gateway, sources, limited
 
     def methods(self) -> list[Method]:
         """Return this part of the method table."""

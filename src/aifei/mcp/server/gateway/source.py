@@ -264,12 +264,14 @@ class MountedSource(Source):
         if own in listed or not listed >= SEARCH_TOOLS or ("tools", own) in self._removed:
             return None
         self.served(offer, "tools")
-        door = offer.served["tools"].by_own_name.get("call_tool")
-        if not isinstance(door, Served) or door.override != Override() or not catalog.shows(door, exchange.user):
+        call_tool = offer.served["tools"].by_own_name.get("call_tool")
+        if not (isinstance(call_tool, Served) and call_tool.override == Override()):
+            return None
+        if not catalog.shows(call_tool, exchange.user):
             return None
         for asked in rules.apply([MountedEntry(self, offer, types.TOOLS, types.Tool(own, {"type": "object"}))]):
             if asked.name == name and catalog.is_visible(asked, exchange.user):
-                asked.name = door.name  # Metrics and limits go by name, and a caller must not multiply those.
+                asked.name = call_tool.name  # Metrics and limits go by name, and a caller must not multiply those.
                 return asked
         return None
 
