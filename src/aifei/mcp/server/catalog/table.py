@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Iterable
+from urllib.parse import unquote
 
 from ...protocol.templates import UriTemplate, Values, normalize
 from .entry import Entry
 from .paging import Rank, rerank
 
-_Index = tuple[dict[str, Entry], dict[str, list[tuple[UriTemplate, Entry]]], list[int]]
+_Index = tuple[dict[str, dict[str, Entry]], dict[str, list[tuple[UriTemplate, Entry]]], list[int]]
 
 
 class Table:
@@ -48,20 +49,23 @@ class Table:
             indexes.append(self._index())
         fixed, by_prefix, lengths = indexes[0]
         uri = normalize(uri)
-        if uri in fixed:
-            return fixed[uri], {}
+        alike = fixed.get(unquote(uri), {})
+        if uri in alike:
+            return alike[uri], {}
         for length in lengths:
             for template, entry in by_prefix.get(uri[:length], ()):
                 if (values := template.match(uri)) is not None:
-                    return entry, values
+                    # To the template, `%73ecret` is `secret`. It must not stand in for a resource, which may be hidden.
+                    same = (it for spelled, it in alike.items() if template.match(spelled) == values)
+                    return (resource, {}) if alike and (resource := next(same, None)) else (entry, values)
         return None
 
     def _index(self) -> _Index:
-        fixed = {}
+        fixed: dict[str, dict[str, Entry]] = {}  # By their URI without escapes, and then as it is spelled.
         by_prefix: dict[str, list[tuple[UriTemplate, Entry]]] = {}
         for uri, entry in list(self.entries.items()):
             if entry.template:
                 by_prefix.setdefault(entry.template.prefix, []).append((entry.template, entry))
             else:
-                fixed[normalize(uri)] = entry
+                fixed.setdefault(unquote(uri), {})[normalize(uri)] = entry
         return fixed, by_prefix, sorted({len(prefix) for prefix in by_prefix}, reverse=True)
