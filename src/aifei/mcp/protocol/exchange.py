@@ -1,7 +1,9 @@
 """Where a client and a server meet without knowing each other: a transport, and a mounted upstream."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
+
+from msgspec import Raw
 
 from .errors import TransportError
 from .types import Implementation, Listing
@@ -112,7 +114,7 @@ class Upstream(Protocol):
     async def set_log_level(self, level: Any) -> None:
         """Ask for log messages of this level and above."""
 
-    async def relay(self, method: str, params: Mapping[str, Any], caller: Relay) -> bytes:
+    def relay(self, method: str, params: dict[str, Any], caller: Relay) -> Awaitable[Raw]:
         """Make a request for the caller, and return its result as JSON."""
 
     def watch(self, watcher: Watcher) -> Callable[[], None]:

@@ -328,11 +328,11 @@ class Contexts:
         self, lifespan: Lifespan, states: States, limits: Limits, authorize: Callable[[], Any], *, logs: bool
     ) -> None:
         self._states, self._authorize = states, authorize
-        self._lifespan, self._logs, self._answer_timeout = lifespan, logs, limits.answer_timeout
+        self._lifespan, self.logs, self._answer_timeout = lifespan, logs, limits.answer_timeout
 
     def open(self, exchange: Exchange) -> tuple[Caller, Context]:
         """Return a context and the caller behind it. Run the handler inside `with caller:`."""
-        caller = Caller(exchange, self._logs, self._answer_timeout)
+        caller = Caller(exchange, self.logs, self._answer_timeout)
         return caller, Context(caller, self._lifespan, self._states, self._authorize)
 
 

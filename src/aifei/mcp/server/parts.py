@@ -154,8 +154,8 @@ class Parts:
             self.lifecycle.services.append(tasks)
             self.pipeline.add_methods(*tasks.methods())
             self.profile.extensions[messages.TASKS_EXTENSION] = {}
-        for gateway in self.gateways:
-            gateway.enable_tasks()
+            for gateway in self.gateways:
+                gateway.enable_tasks()
 
     def configure(self, given: Deployment) -> None:
         """Apply the options of `Server.configure`."""

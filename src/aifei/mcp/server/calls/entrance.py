@@ -28,9 +28,12 @@ _KEEPS_NOTHING = "This server keeps nothing between requests, so it cannot ask. 
 class Traits(Protocol):
     """What the entrance has to know of a handler."""
 
-    takes_context: bool
     replay: bool
     task: bool | str
+
+    @property
+    def may_ask(self) -> bool:
+        """Whether it may put a question to the client while it runs."""
 
 
 class TaskRunner(Protocol):
@@ -84,7 +87,7 @@ class Entrance:
         may_ask = not _ASKING.isdisjoint(exchange.meta.capabilities or ())
         may_be_task = self.tasks is not None and self.tasks.allowed(exchange)
         if (may_ask or may_be_task) and (handler := self.foresee(exchange)):
-            may_ask, may_be_task = may_ask and handler.takes_context, may_be_task and bool(handler.task)
+            may_ask, may_be_task = may_ask and handler.may_ask, may_be_task and bool(handler.task)
         return Mode.DETACHED if may_ask or may_be_task else Mode.INLINE
 
     async def _serve(self, exchange: Exchange, rest: Handler) -> Result:

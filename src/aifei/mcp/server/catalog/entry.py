@@ -51,6 +51,11 @@ class Entry:
         """One of "tool", "resource" and "prompt"."""
         return self.listing.capability.removesuffix("s")
 
+    @property
+    def may_ask(self) -> bool:
+        """Whether it may put a question to the client while it runs."""
+        return self.takes_context
+
     def is_for(self, audience: Literal["model", "app"]) -> bool:
         """Tell whether a tool's listing lets a model, or an app's page, call it."""
         meta = self.description.meta or {}

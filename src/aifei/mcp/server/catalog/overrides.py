@@ -195,6 +195,11 @@ class Served(Entry):
             self.unknown_fields = {name: it for name, it in inner.unknown_fields.items() if name != "annotations"}
         self._fixed = {name: Raw(to_json(value)) for name, value in override.fixed.items()}
 
+    @property
+    def may_ask(self) -> bool:
+        """Whether the inner entry may put a question to the client."""
+        return self.inner.may_ask
+
     @cached_property
     def description(self) -> Any:
         """What a listing shows."""
