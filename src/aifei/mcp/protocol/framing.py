@@ -4,7 +4,21 @@ import asyncio
 import io
 from collections.abc import Callable
 
+from msgspec import Raw
+
 from .errors import TransportError
+
+_LINE_FEED, _RETURN = b"\n\r"
+
+
+def on_one_line(encoded: Raw | bytes) -> bytes:
+    """Return encoded JSON without line breaks. They can stand only between its tokens, so its value stays the same.
+
+    JSON that is passed on still encoded keeps its sender's layout. On stdio and in an event stream, a line break ends
+    a message, so the next line of a caller's arguments would reach the peer as a request of its own.
+    """
+    data = bytes(encoded)
+    return data.translate(None, b"\n\r") if _LINE_FEED in data or _RETURN in data else data
 
 
 class Oversized(bytes):
@@ -60,13 +74,15 @@ class LineWriter:
         """Queue one message. This waits while the pipe is full."""
         while not self.writable.is_set():
             await self.writable.wait()
-        if len(data) > 65536:  # too large to copy just to add a newline
+        if _LINE_FEED in data or _RETURN in data:
+            data = on_one_line(data)
+        if len(data) > 65536:  # It is too large to copy just to add a newline.
             self.flush()
             self._write(data)
             self._write(b"\n")
             return
         self._lines.append(data)
-        if len(self._lines) >= 64:  # a sender that never yields must still be heard, and held
+        if len(self._lines) >= 64:  # A sender that never yields must still be heard, and held back.
             self.flush()
         elif not self._due:
             self.flush_soon()
@@ -90,7 +106,7 @@ KEEP_ALIVE = b": keep-alive\n\n"
 
 def event(data: bytes, name: bytes = b"message") -> bytes:
     """Return a message as a server-sent event."""
-    return b"event: %b\ndata: %b\n\n" % (name, data)
+    return b"event: %b\ndata: %b\n\n" % (name, on_one_line(data))
 
 
 class EventReader:
