@@ -28,7 +28,9 @@ def trace(direction: str, peer: object, data: bytes, headers: Mapping[str, str] 
     """Log one message. `direction` is "sent" or "received", and `peer` names the other end."""
     shown = {name: value if re.fullmatch(_HARMLESS_HEADER, name) else _BLANK for name, value in (headers or {}).items()}
     text = f"{direction} {'to' if direction == 'sent' else 'from'} {peer}: {_without_secrets(data)} {shown or ''}"
-    _log.debug("%s", "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text.rstrip()))
+    if not text.isprintable():
+        text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    _log.debug("%s", text.rstrip())
 
 
 def _without_secrets(data: bytes) -> str:

@@ -32,7 +32,7 @@ from .settings import ModelSettings as Settings
 from .specs import declarations
 from .tools import Toolbox
 
-_MANY_TOOLS = 64  # The libraries walk every schema in every request. A longer list is encoded once, and put in later.
+_MANY_TOOLS = 16  # The libraries walk every schema in every request. A longer list is encoded once, and put in later.
 _PASSING = (
     exceptions.ModelConnectionError,
     exceptions.ModelRateLimitError,

@@ -94,7 +94,7 @@ class Entry(Section, kw_only=True):
 
 def squash(key: str) -> str:
     """Return the one spelling that `api_key`, `api-key` and `apiKey` share."""
-    return re.sub("[-_]", "", key).lower()
+    return key.replace("-", "").replace("_", "").lower()
 
 
 def camel(field: str) -> str:

@@ -244,12 +244,15 @@ class Catalog(Service):
         derived, granted = self._derived[kind], frozenset(user.scopes if user else ())
         key: Any = None if own or visible else (listing, granted & self._scopes(kind))
         if key not in derived:
-            ranked = [
-                (rank, entry)
-                for rank, entry in self.ranked(kind, own)
-                if entry.listing is listing and entry.scopes <= granted and self.is_visible(entry, user)
-            ]
-            if (key := key or (listing, *ranked)) not in derived:
+            if not own and "ranked" not in derived:
+                derived["ranked"] = self.ranked(kind)
+            candidates = self.ranked(kind, own) if own else derived["ranked"]
+            shown = bytes(
+                [it.listing is listing and it.scopes <= granted and self.is_visible(it, user) for _, it in candidates]
+            )
+            key = key or ((listing, *itertools.compress(candidates, shown)) if own else (listing, shown))
+            if key not in derived:
+                ranked = list(itertools.compress(candidates, shown))
                 _make_room(derived, len(ranked))
                 derived[key] = View(listing, ranked)
         view: View = derived[key]
