@@ -27,14 +27,19 @@ _LARGE_BODY = 1024 * 1024  # aiohttp wants a larger one as a file, which it writ
 class _SmallBody(aiohttp.Payload):
     """Bytes to send. It implements the interface alone, since aiohttp's own class for bytes adds 3% to an MCP call."""
 
-    autoclose, consumed, size = True, False, 0
-    headers = CIMultiDict({"content-type": "application/octet-stream"})  # This is used if the request names no type.
+    # The base's constructor is what costs, so every public member that reads what it sets is replaced here.
+    autoclose, consumed, size, encoding, filename = True, False, 0, None, None
+    content_type = "application/octet-stream"  # This is used if the request names no type.
+    headers = CIMultiDict({"content-type": content_type})
 
     def __init__(self, body: bytes) -> None:
         self._bytes, self.size = body, len(body)
 
     def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
         return self._bytes.decode(encoding, errors)
+
+    async def as_bytes(self, encoding: str = "utf-8", errors: str = "strict") -> bytes:
+        return self._bytes
 
     async def write(self, writer: AbstractStreamWriter) -> None:
         await writer.write(self._bytes)
