@@ -18,7 +18,7 @@ _WAIT = 2  # body_timeout and send_timeout, which are longer by default
 _POST = b"POST /mcp HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n"
 _CHUNKED = _POST + b"transfer-encoding: chunked\r\n\r\n"
 _CHUNK = b"10000\r\n%b\r\n" % (b" " * 0x10000)
-_DEEP = b"[" * 100_000 + b"]" * 100_000
+_DEEP = b"[" * 400_000 + b"]" * 400_000
 
 
 def _call(tool, arguments=None, **meta):
@@ -108,7 +108,7 @@ def _attacks(worker):
         "an argument with a schema": _call("backtrack", {"a": "DEEP"}),
         "_meta": _call("who", other="DEEP"),
     }.items():
-        yield f"100,000 brackets in {where}", _answer(port, _with_brackets(request)), refused, False
+        yield f"400,000 brackets in {where}", _answer(port, _with_brackets(request)), refused, False
     for length in (40, 1_000_000):
         request = _call("backtrack", {"a": "a" * length + "b"})
         yield f"a pattern that backtracks, on {length} letters", _answer(port, request), refused, False
