@@ -258,3 +258,21 @@ async def test_bytes_count_until_the_call_ends_and_each_user_has_a_share(host):
         await asyncio.gather(*calls)
         for _ in range(10):
             assert (await (await send("hog", "echo"))).text == text
+
+
+async def test_a_sound_head_is_judged_also_if_a_broken_chunk_comes_with_it(peer):
+    chunked = {"content-length": None, "transfer-encoding": "chunked", "origin": "https://elsewhere.example"}
+    assert (await peer.ask(post(b"zz\r\n", chunked))).status == 403
+
+
+@pytest.mark.parametrize("host", HOSTS)
+async def test_a_scope_shows_repeated_headers_one_by_one(host):
+    server = Server()
+
+    @server.route("/via")
+    async def via(request):
+        return [value.decode() for name, value in request.scope["headers"] if name == b"via"]
+
+    async with HOSTS[host](server.asgi()) as url, connected(url) as peer:
+        assert (await peer.ask(get("/via", {"via": "a", "Via": "b"}))).json == ["a", "b"]
+        assert (await peer.ask(get("/via", {"via": "c"}))).json == ["c"]

@@ -25,10 +25,11 @@ async def test_each_of_many_routes_is_found_and_a_later_one_takes_over():
 
 
 class Requests(list):
-    on_request = list.append
+    def on_request(self, request, body, complete):
+        self.append(request)
 
-    def on_end(self):
-        pass
+    def on_error(self, error):
+        raise error
 
 
 @pytest.mark.parametrize("piece", [1000, 16_384, 2 * MAX_HEAD])

@@ -157,9 +157,9 @@ class Session:
                 # For a result with nothing in it, Go servers send null and PHP servers an empty array.
                 is_empty = len(reply.result) <= 4 and bytes(reply.result) in (b"null", b"[]")
                 return messages.EMPTY if is_empty and call.method not in types.ASKING_METHODS else reply.result
-            error, tries = reply.error.exception(), tries + 1
-            if not error.refused or call.background or tries == (_TRIES_WHEN_TURNED_AWAY if self.peer else 2):
-                raise error
+            refused, tries = reply.error.exception().refused, tries + 1
+            if not refused or call.background or tries == (_TRIES_WHEN_TURNED_AWAY if self.peer else 2):
+                raise reply.error.exception()  # In a variable, it would keep this frame and its large values alive.
             call.sent, call.turned_away = was_sent, True
             await asyncio.sleep(backoff(tries - 1, 0.01))
 

@@ -67,8 +67,8 @@ class Uses:
     def methods(self) -> list[Method]:
         """Return this part of the method table."""
         return [
-            Method("tools/call", self._caller_of("tools"), CallParams, capability="tools"),
-            Method("prompts/get", self._caller_of("prompts"), CallParams, capability="prompts"),
+            Method("tools/call", self._handler_for("tools"), CallParams, capability="tools"),
+            Method("prompts/get", self._handler_for("prompts"), CallParams, capability="prompts"),
             Method("resources/read", self._read, ReadParams, capability="resources", cacheable=True),
             Method("completion/complete", self._complete, CompleteParams, capability="completions"),
         ]
@@ -78,7 +78,7 @@ class Uses:
         kind, params = exchange.method.partition("/")[0], exchange.params
         return self._catalog.peek(kind, params.uri if kind == "resources" else params.name, exchange)
 
-    def _caller_of(self, kind: str) -> Handler:
+    def _handler_for(self, kind: str) -> Handler:
         catalog, invoker = self._catalog, self._invoker
 
         def call(exchange: Exchange) -> Awaitable[Result]:

@@ -42,7 +42,7 @@ class Admission:
         if params.meta:
             exchange.meta = params.meta
         if (version := exchange.meta.version) is not None:
-            stateless = session is None or version != session.version
+            stateless = version != (session.version if session else "")
         else:
             announced = sent and sent.raw.get(b"mcp-protocol-version")
             stateless = bool(announced) and announced not in _HANDSHAKE_HEADERS and exchange.method != "initialize"
@@ -65,7 +65,7 @@ class Admission:
         return method
 
     def _check_stateless(self, exchange: Exchange, sent: Request | None, params: Any) -> None:
-        """Check `_meta` and the headers that mirror the body. One that repeats its value as it is needs no decoding."""
+        """Check `_meta`, and the headers that mirror the body. A header that is equal byte for byte is not decoded."""
         version = exchange.meta.version
         if version is None or exchange.meta.capabilities is None:
             missing = messages.VERSION_KEY if version is None else messages.CAPABILITIES_KEY

@@ -16,7 +16,7 @@ from ...protocol.versions import BATCH_VERSION
 from ..limits import Limits, unavailable
 from .admission import Admission
 from .budgets import Budgets, Claim
-from .errors import as_rpc_error
+from .errors import as_rpc_error, drop_frames
 from .exchange import Channel, Exchange, Mode, Session
 from .identity import Request, User
 from .width import has_more_values
@@ -113,6 +113,7 @@ class Dispatcher:
         if session := exchange.channel.session:
             session.running[exchange.id] = exchange
         method, budgets, owner = None, self.budgets, exchange.user.id if exchange.user else None
+        # Setting the variable takes time, which is saved while it would stay None.
         if owner is not None or budgets.has_users or current_user.get() is not None:
             current_user.set(budgets.account(owner))
         try:
@@ -131,6 +132,7 @@ class Dispatcher:
         except BaseException as error:
             if not exchange.cancelled:
                 exchange.error = as_rpc_error(error, exchange)
+                drop_frames(exchange.error)
                 unseen = method is None or (exchange.mode is Mode.RESUMED and not exchange.ran)
                 for watcher in self.on_refused if unseen else ():
                     watcher(exchange, exchange.error)

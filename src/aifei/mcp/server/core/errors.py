@@ -41,10 +41,12 @@ def explain(
     """
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
-    if isinstance(error, (KeyboardInterrupt, GeneratorExit)):
-        raise error
-    if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
-        raise error
+    cancelled = isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling()
+    if cancelled or isinstance(error, (KeyboardInterrupt, GeneratorExit)):
+        try:
+            raise error
+        finally:
+            del error  # The error holds this frame, and the frame must not hold it in turn.
     if isinstance(error, ToolError):
         return error
     if isinstance(error, RpcError) and not error.remote:
@@ -56,6 +58,15 @@ def explain(
     return ToolError(f"{what} failed. The server's log has the cause.")
 
 
+def drop_frames(error: BaseException) -> None:
+    """Make an error that has been dealt with forget where it came from.
+
+    Its frames hold the request, and often the error itself. Such a circle would keep a large body in memory until the
+    garbage collector next runs, which counts objects and not bytes.
+    """
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+
+
 def as_rpc_error(error: BaseException, exchange: Exchange) -> RpcError:
     """Return the JSON-RPC error that this exchange's client gets for a failure."""
     known = explain(error, exchange, exchange.method)
@@ -64,6 +75,7 @@ def as_rpc_error(error: BaseException, exchange: Exchange) -> RpcError:
 
 def failure_result(error: ToolError, exchange: Exchange) -> Result:
     """Return the error result of a tool call. Other methods have no such result, so for them this raises."""
+    drop_frames(error)
     if exchange.method != "tools/call":
         raise RpcError(INTERNAL_ERROR, str(error)) from None
     return {"content": [TextContent(str(error))], "isError": True}

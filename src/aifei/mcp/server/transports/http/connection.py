@@ -56,12 +56,12 @@ class HttpConnection(asyncio.Protocol):
         self._transport: asyncio.Transport = transport
         self._secure = transport.get_extra_info("ssl_object") is not None
         client, server = (transport.get_extra_info(name) for name in ("peername", "sockname"))
-        self._where = {
+        self._connection_scope = {
             "scheme": "https" if self._secure else "http",
             "client": client[:2] if isinstance(client, tuple) else None,
             "server": server[:2] if isinstance(server, tuple) else (server, None),
         }
-        self._parser = RequestParser(self, self._where)
+        self._parser = RequestParser(self, self._connection_scope)
         if not self.pool.add(self):
             self.on_error(BadRequest(503, "The server has too many connections (Limits.max_connections)."))
 
@@ -205,7 +205,9 @@ class HttpConnection(asyncio.Protocol):
             self._send_refusal(error)
 
     def _send_refusal(self, error: BadRequest) -> None:
-        self._site.report(Request({"method": "", "path": "", "headers": [], **self._where}), error.status, error.reason)
+        self._site.report(
+            Request({"method": "", "path": "", "headers": [], **self._connection_scope}), error.status, error.reason
+        )
         busy = error.status == 503
         body = messages.failure(None, unavailable(error.reason) if busy else RpcError(INVALID_REQUEST, error.reason))
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
@@ -236,7 +238,7 @@ class HttpConnection(asyncio.Protocol):
                     self._transport.write_eof()
 
     def write(self, data: bytes) -> None:
-        """Send bytes. Small writes wait for the end of the loop's turn, which saves a sixth of a small call."""
+        """Send bytes. Small writes wait for the end of the loop's turn, which makes a small call a sixth faster."""
         if not self._held and len(data) <= _MOST_HELD:
             self._held = data
             self.pool.flush_soon(self)
@@ -313,7 +315,7 @@ class HttpConnection(asyncio.Protocol):
     def holder(self) -> str:
         """Who holds this connection: the last user who was admitted on it, or else the client's address."""
         running = self._replies[0].request.user if self._replies else None
-        user, client = running.id if running else self._user, self._where["client"]
+        user, client = running.id if running else self._user, self._connection_scope["client"]
         return f"user {user}" if user else f"address {client and client[0]}"
 
     @property

@@ -90,7 +90,7 @@ class Endpoints:
             await reply.finish(200, data)
 
     def _session_at_hand(self, request: Request) -> Session | None:
-        """Return the session of a request with plain headers, if this worker has it. `_session` judges all others."""
+        """Return the session that a request names, if this worker has it and its headers need no closer look."""
         if request.raw.get(b"mcp-protocol-version") not in _HANDSHAKE:
             return None
         id = request.raw.get(b"mcp-session-id", b"").decode("latin-1")

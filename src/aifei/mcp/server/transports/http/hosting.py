@@ -125,14 +125,14 @@ def run(site: Site, sock: socket.socket, tls: ssl.SSLContext | None, name: str, 
 
 
 def _collect_less_often() -> None:
-    """Raise the garbage collector's first threshold, unless the program has turned collection off.
+    """Raise the garbage collector's thresholds, unless the program has turned collection off.
 
-    The objects of a few dozen waiting calls would set off a collection, although they are all freed soon. And with
-    10,000 streams open, a full collection takes half a second.
+    The first becomes the default of Python 3.13, since the objects of a few dozen waiting calls would set off a
+    collection. The last is raised because a full collection takes half a second with 10,000 streams open.
     """
-    young, *older = gc.get_threshold()
+    young, middle, old = gc.get_threshold()
     if young:
-        gc.set_threshold(max(young, 10_000), *older)
+        gc.set_threshold(max(young, 2000), middle, max(old, 35))
 
 
 @contextlib.contextmanager

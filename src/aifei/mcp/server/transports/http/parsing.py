@@ -22,29 +22,29 @@ class BadRequest(Exception):
         self.status, self.reason = status, reason
 
 
-class _Address(Struct):
-    """What most requests of a connection have in common: their target, and the `where` of their scopes."""
+class _Target(Struct):
+    """What most requests of a connection have in common: their target, and the connection's part of a scope."""
 
-    target: bytes
+    sent: bytes
     path: str
-    where: Mapping[str, Any]
+    connection_scope: Mapping[str, Any]
 
 
 class SocketRequest(Request):
     """A request to our own socket. Its ASGI scope is made only if somebody asks for it."""
 
-    __slots__ = ("_address", "keep_alive", "version")
+    __slots__ = ("_known", "keep_alive", "version")
 
-    def __init__(self, method: str, raw: dict[bytes, bytes], version: str, keep_alive: bool, address: _Address) -> None:
+    def __init__(self, method: str, raw: dict[bytes, bytes], version: str, keep_alive: bool, known: _Target) -> None:
         self.method, self.raw, self.user = method, raw, None
         self.version, self.keep_alive = version, keep_alive
-        self.path, self._address = address.path, address
+        self.path, self._known = known.path, known
 
     @property
     def scope(self) -> MutableMapping[str, Any]:
         """The scope that an ASGI server would give."""
         if not hasattr(self, "_scope"):
-            raw_path, _, query = self._address.target.partition(b"?")
+            raw_path, _, query = self._known.sent.partition(b"?")
             self._scope = {
                 "type": "http",
                 "asgi": {"version": "3.0"},
@@ -56,7 +56,7 @@ class SocketRequest(Request):
                 "root_path": "",
                 "headers": list(self.raw.items()),
                 "state": {},
-                **self._address.where,
+                **self._known.connection_scope,
             }
         return self._scope
 
@@ -75,46 +75,48 @@ class Receiver(Protocol):
 
 
 class RequestParser:
-    """Parses the requests of one connection. `where` has the `scheme`, `client` and `server` of their scopes.
+    """Parses the requests of one connection. `connection_scope` has the `scheme`, `client` and `server` of ASGI.
 
     The names that start with `on_` are the callbacks of httptools.
     """
 
-    def __init__(self, receiver: Receiver, where: Mapping[str, Any]) -> None:
-        self._receiver, self._address = receiver, _Address(b"/", "/", where)
+    def __init__(self, receiver: Receiver, connection_scope: Mapping[str, Any]) -> None:
+        self._receiver, self._known = receiver, _Target(b"/", "/", connection_scope)
         self._target = b""
         self._headers: dict[bytes, bytes] = {}
         self._repeated: Headers = []  # The headers whose names are in `_headers` already.
         self._request: SocketRequest | None = None  # Its head is complete, and the receiver has not been told yet.
         self._parts: list[bytes] = []  # The parts of a body that the receiver has not been given yet.
-        self._unused = 0  # Bytes received since the receiver was last given anything.
-        self._again = b""  # The head of a request that offered an upgrade, without that offer.
-        self.on_body = self._parts.append
+        self._bytes_pending = 0  # Bytes received since the receiver was last given anything.
+        self._head_to_reparse = b""  # The head of a request that offered an upgrade, without that offer.
+        self.on_body = self._parts.append  # httptools keeps this method, so the list is emptied, and never replaced.
         self._parser = httptools.HttpRequestParser(self)
 
     def feed(self, data: bytes) -> None:
         """Parse more bytes, and pass on all that they bring."""
-        self._unused += len(data)
+        self._bytes_pending += len(data)
         while True:
             try:
                 self._parser.feed_data(data)
             except httptools.HttpParserUpgrade as upgrade:
-                if not self._again:
+                if not self._head_to_reparse:
                     return self._receiver.on_error(BadRequest(505, "This server speaks HTTP/1.1."))
                 # The parser takes the body for another protocol. We decline the offer, as RFC 9110 7.8 allows.
-                data, self._again = self._again + data[upgrade.args[0] :], b""
+                data, self._head_to_reparse = self._head_to_reparse + data[upgrade.args[0] :], b""
                 self._parser = httptools.HttpRequestParser(self)
             except httptools.HttpParserCallbackError as error:
                 if not isinstance(error.__context__, BadRequest):
                     raise
                 return self._receiver.on_error(error.__context__)
             except httptools.HttpParserError as error:
+                if self._request:  # Its head is sound, so it gets the answer that it would get before a late body.
+                    self._pass_on(False)
                 return self._receiver.on_error(BadRequest(400, f"This is not valid HTTP/1.1: {error}"))
             else:
                 break
         if self._request or self._parts:
             self._pass_on(False)
-        elif self._unused > MAX_HEAD:
+        elif self._bytes_pending > MAX_HEAD:
             self._receiver.on_error(_head_too_large())
 
     def on_url(self, part: bytes) -> None:
@@ -130,7 +132,7 @@ class RequestParser:
 
     def on_headers_complete(self) -> None:
         """Check a head, and make its request."""
-        parser, target, raw = self._parser, self._target, self._headers
+        parser, target, raw, pairs = self._parser, self._target, self._headers, None
         self._target, self._headers = b"", {}
         method, version, keep_alive = (
             parser.get_method().decode(),
@@ -139,7 +141,7 @@ class RequestParser:
         )
         if (
             self._repeated
-            or self._unused > _HALF_HEAD  # It counts a part of the body too, so it only says when to measure.
+            or self._bytes_pending > _HALF_HEAD  # This is only an estimate, so the head is measured below.
             or version != "1.1"
             or b"host" not in raw
             or b"transfer-encoding" in raw
@@ -151,30 +153,37 @@ class RequestParser:
             if parser.should_upgrade():
                 return self._decline_upgrade(method, target, version, pairs)
             raw, keep_alive = _check_unusual(version, pairs), keep_alive and version == "1.1"
-        if target != self._address.target:
+        if target != self._known.sent:
             if not target.startswith(b"/") and target != b"*":
                 target = _origin_form(target, raw)
             path = unquote(target.partition(b"?")[0].decode(errors="replace"))
-            self._address = _Address(target, path, self._address.where)
-        self._request = SocketRequest(method, raw, version, keep_alive, self._address)
+            self._known = _Target(target, path, self._known.connection_scope)
+        self._request = SocketRequest(method, raw, version, keep_alive, self._known)
+        if pairs and len(pairs) > len(raw):  # A scope shows repeated headers one by one.
+            self._request.scope["headers"] = [(name, raw[name] if name == b"host" else value) for name, value in pairs]
 
     def _decline_upgrade(self, method: str, target: bytes, version: str, pairs: Headers) -> None:
         if method == "CONNECT":
             raise BadRequest(501, "This server is not a proxy.")
-        self._unused = 0
+        self._bytes_pending = 0
         lines = [b"%b: %b\r\n" % pair for pair in pairs if pair[0] != b"upgrade"]
-        self._again = b"%b %b HTTP/%b\r\n%b\r\n" % (method.encode(), target, version.encode(), b"".join(lines))
+        self._head_to_reparse = b"%b %b HTTP/%b\r\n%b\r\n" % (
+            method.encode(),
+            target,
+            version.encode(),
+            b"".join(lines),
+        )
 
     def on_message_complete(self) -> None:
         """Pass on the end of the request."""
-        if self._headers:
+        if self._headers:  # These are trailers.
             self._headers, self._repeated = {}, []
-        if not self._again:
+        if not self._head_to_reparse:
             self._pass_on(True)
 
     def _pass_on(self, complete: bool) -> None:
         request, body = self._request, b"".join(self._parts)
-        self._request, self._unused = None, 0
+        self._request, self._bytes_pending = None, 0
         self._parts.clear()
         if request:
             self._receiver.on_request(request, body, complete)

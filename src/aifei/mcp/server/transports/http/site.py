@@ -10,7 +10,7 @@ from ....protocol import messages
 from ....protocol.errors import INVALID_REQUEST, RpcError
 from ...auth.access import Access
 from ...core.budgets import Budgets
-from ...core.errors import Refusal
+from ...core.errors import Refusal, drop_frames
 from ...core.identity import Request
 from ...core.lifecycle import Lifecycle
 from ...limits import Limits, unavailable
@@ -97,6 +97,7 @@ class Site:
                 authorize = await self._admit_again(reply)
             await endpoint(reply, body)
         except RpcError as error:
+            drop_frames(error)
             status = status_of(error, reply, access)
             access.report(request, status, error.message)
             if isinstance(target, Found):
