@@ -5,7 +5,9 @@ import pytest
 from aifei.mcp import Client, RpcError, Server
 
 
-@pytest.mark.parametrize("path", ["a/secret.md", "./a/secret.md", "a//secret.md", "a/secret.md/", ""])
+@pytest.mark.parametrize(
+    "path", ["a/secret.md", "./a/secret.md", "a//secret.md", "a/secret.md/", "a%2Fsecret.md", "a/%73ecret.md", ""]
+)
 async def test_a_hidden_file_has_no_other_spelling(tmp_path, path):
     (tmp_path / "a").mkdir()
     for name in ("open.md", "secret.md"):

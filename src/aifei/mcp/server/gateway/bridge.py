@@ -7,6 +7,7 @@ from msgspec import Raw, structs
 
 from ...protocol import apps, messages, types
 from ...protocol.errors import METHOD_NOT_FOUND, RpcError
+from ...protocol.framing import on_one_line
 from ..catalog.entry import NotStarted
 from ..catalog.source import Source
 from ..core.exchange import Exchange, Result
@@ -14,7 +15,6 @@ from ..core.methods import ANY_OTHER, Method
 from ..limits import unavailable
 from ..state.introduction import Profile
 from .connection import SKILLS_EXTENSION
-from .lines import on_one_line
 from .source import Gateway, MountedSource
 
 _UNNAMED = types.Implementation("aifei", "0.0.0")
@@ -80,11 +80,9 @@ class Bridge:
             raise RpcError(METHOD_NOT_FOUND, f"Method not found: {exchange.method[:200]}")
         params: dict[str, Raw] = msgspec.json.decode(on_one_line(exchange.raw), type=dict[str, Raw] | None) or {}
         params.pop("_meta", None)
-        caller, ctx = self._gateway.contexts.open(exchange)
         exchange.ran = True
         try:
-            with caller:
-                return await source.relay(params, exchange, ctx, source.offer)
+            return await source.relay(params, exchange, source.offer)
         except NotStarted as reason:
             exchange.ran = False
             raise unavailable(str(reason)) from None

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -49,12 +50,33 @@ def without_roots(capabilities: dict[str, Any]) -> dict[str, Any]:
 
 
 class Caller(Struct, eq=False):
-    """One running call, as the upstream's client sees it. It may be asked only what `client_capabilities` has."""
+    """One running call, as the upstream's client sees it. It may be asked only what `client_capabilities` has.
+
+    Most calls get no report and no question, so the `Context` that passes those on is opened on first use. `end` has
+    to be called when the call is over.
+    """
 
     exchange: Exchange
     client_capabilities: dict[str, Any]
-    _ctx: Context
+    log_level: str | None  # The lowest level of log messages that the caller wants.
+    _contexts: Contexts
     _client: Upstream
+    _opened: tuple[contextlib.AbstractContextManager[Any], Context] | None = None
+    _ended: bool = False
+
+    def context(self) -> Context:
+        """Return the call's context. Raises CancelledError if the call has ended without one."""
+        if self._opened is None:
+            if self._ended:
+                raise asyncio.CancelledError
+            self._opened = self._contexts.open(self.exchange)
+        return self._opened[1]
+
+    def end(self) -> None:
+        """Withdraw the call's open questions, and pass on no more. Call this in a `finally` block."""
+        self._ended = True
+        if self._opened:
+            self._opened[0].__exit__(*sys.exc_info())
 
     @property
     def gives_roots(self) -> bool:
@@ -62,14 +84,9 @@ class Caller(Struct, eq=False):
         return "roots" in self.client_capabilities
 
     @property
-    def log_level(self) -> str | None:
-        """The lowest level of log messages that the caller wants."""
-        return self._ctx.log_level
-
-    @property
     def cancelled(self) -> bool:
-        """Whether the call was cancelled or has timed out."""
-        return self._ctx.cancelled
+        """Whether the call, which has been put a question, was cancelled or has timed out."""
+        return self._opened is not None and self._opened[1].cancelled
 
     async def progress(
         self,
@@ -80,14 +97,14 @@ class Caller(Struct, eq=False):
     ) -> None:
         """Pass on a progress report."""
         with contextlib.suppress(_CallEnded), _noticing_the_end():
-            await self._ctx.progress(progress, total, message, meta)
+            await self.context().progress(progress, total, message, meta)
 
     async def log(
         self, level: Any, data: Any, *, logger: str | None = None, meta: dict[str, Any] | None = None
     ) -> None:
         """Pass on a log message."""
         with contextlib.suppress(_CallEnded), _noticing_the_end():
-            await self._ctx.log(level, data, logger=logger, meta=meta)
+            await self.context().log(level, data, logger=logger, meta=meta)
 
     async def ask(self, method: str, params: dict[str, Any]) -> dict[str, Any]:
         """Pass on a question, and return the answer in the upstream's revision."""
@@ -99,7 +116,7 @@ class Caller(Struct, eq=False):
                 {"_meta": meta} if meta else {}
             )
         with _noticing_the_end():
-            answer = await self._ctx.ask(method, params)
+            answer = await self.context().ask(method, params)
         return shape_answer(method, answer, self._client.protocol_version or "")
 
 
@@ -233,12 +250,13 @@ class Owner:
         for session in reversed(self._listening()):
             exchange = Exchange(None, method, messages.EMPTY, _StandingStream(session))
             exchange.session, exchange.version = session, session.version
-            inside, ctx = self._contexts.open(exchange)
             declared = session.capabilities if self._sessions.get(session) else without_roots(session.capabilities)
-            caller = Caller(exchange, declared, ctx, self.client)
+            caller = Caller(exchange, declared, None, self._contexts, self.client)
             if needed in caller.client_capabilities:
-                with inside:
+                try:
                     return await self._ask(caller, method, params)
+                finally:
+                    caller.end()
         problem = f"The gateway has no caller now that has declared the client capability `{needed}`."
         raise RpcError(errors.METHOD_NOT_FOUND, problem)
 

@@ -1,6 +1,5 @@
 """The entries of a mounted server: each relays its requests under the upstream's own name."""
 
-import functools
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
@@ -9,13 +8,13 @@ from msgspec import Raw
 from ....functions import to_json
 from ...protocol import errors, types
 from ...protocol.errors import RpcError, TransportError
+from ...protocol.framing import on_one_line
 from ...protocol.reading import read
 from ..catalog.entry import Entry, Heard, NotStarted, key_of
 from ..catalog.overrides import Rules
-from ..context import Context
+from ..context import Context, Contexts
 from ..core.exchange import Exchange, Result
 from . import uris
-from .lines import on_one_line
 from .logins import relay_with_visits
 from .offer import Offer
 
@@ -24,8 +23,9 @@ class _Relaying(Protocol):
     """What an entry uses of its `MountedSource`."""
 
     key: str
+    contexts: Contexts
 
-    async def relay(self, params: dict[str, Any], exchange: Exchange, ctx: Context, offer: Offer) -> Result: ...
+    async def relay(self, params: dict[str, Any], exchange: Exchange, offer: Offer) -> Result: ...
 
     async def subscribe(self, uri: str, exchange: Exchange, heard: Heard, offer: Offer) -> Callable[[], None]: ...
 
@@ -41,6 +41,8 @@ def _tags_of(description: Any) -> frozenset[str]:
 class MountedEntry(Entry):
     """An upstream's tool, resource or prompt. `original` is its description there, and `shown` has the URIs here."""
 
+    takes_context, may_ask = False, True  # A context is opened only if the upstream sends a report or a question.
+
     def __init__(
         self, source: _Relaying, offer: Offer, listing: types.Listing, original: Any, shown: Any = None
     ) -> None:
@@ -53,7 +55,7 @@ class MountedEntry(Entry):
             self.scopes, self.tags, self.replay, self.task = real.scopes, real.tags, real.replay, real.task
             self.settings, self.unknown_fields = {"pinned": real.settings.get("pinned")}, real.unknown_fields
 
-    def run(self, exchange: Exchange, ctx: Context) -> Awaitable[Result]:  # type: ignore[override]
+    def run(self, exchange: Exchange, ctx: Context | None) -> Awaitable[Result]:  # type: ignore[override]
         """Relay the request under the upstream's own name."""
         source, given = self._source, exchange.params
         if self.listing.capability == "resources":
@@ -62,8 +64,8 @@ class MountedEntry(Entry):
         else:
             params = {"name": self.original.name, "arguments": Raw(on_one_line(given.arguments))}
         if exchange.stateless:
-            return relay_with_visits(functools.partial(source.relay, params, exchange, ctx, self._offer), ctx)
-        return source.relay(params, exchange, ctx, self._offer)
+            return relay_with_visits(lambda: source.relay(params, exchange, self._offer), exchange, source.contexts)
+        return source.relay(params, exchange, self._offer)
 
     async def complete(self, exchange: Exchange, ctx: Context) -> types.Completion:
         """Ask the upstream. One that has no completion, or sends no list of texts, suggests nothing."""
@@ -73,7 +75,7 @@ class MountedEntry(Entry):
         else:
             params["ref"] = {"type": "ref/resource", "uri": key_of(self.original)}
         try:
-            result = await self._source.relay(params, exchange, ctx, self._offer)
+            result = await self._source.relay(params, exchange, self._offer)
             return read(to_json(result.get("completion")), types.Completion)
         except RpcError as error:
             if error.code != errors.METHOD_NOT_FOUND:

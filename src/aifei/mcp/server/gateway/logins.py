@@ -4,13 +4,13 @@ from collections.abc import Awaitable, Callable
 
 from ...protocol.errors import MISSING_CAPABILITY, URL_ELICITATION_REQUIRED, RpcError, ToolError
 from ...protocol.shaping import pages_to_visit, with_pages_in_words
-from ..context import Context
-from ..core.exchange import Result
+from ..context import Contexts
+from ..core.exchange import Exchange, Result
 
 _MOST_ROUNDS = 3  # A user may agree to visit a page well before they are done with it.
 
 
-async def relay_with_visits(relay: Callable[[], Awaitable[Result]], ctx: Context) -> Result:
+async def relay_with_visits(relay: Callable[[], Awaitable[Result]], exchange: Exchange, contexts: Contexts) -> Result:
     """Relay a request. If its error names pages, ask the caller to visit them, and then relay it again.
 
     That error says that the request was not carried out, so sending it again runs nothing twice. Raises `ToolError`,
@@ -23,16 +23,18 @@ async def relay_with_visits(relay: Callable[[], Awaitable[Result]], ctx: Context
         except RpcError as error:
             if error.code != URL_ELICITATION_REQUIRED:
                 raise
-            if (rounds := rounds + 1) > _MOST_ROUNDS or not await _agrees(error, ctx):
+            if (rounds := rounds + 1) > _MOST_ROUNDS or not await _agrees(error, exchange, contexts):
                 raise ToolError(with_pages_in_words(error)) from None
 
 
-async def _agrees(error: RpcError, ctx: Context) -> bool:
+async def _agrees(error: RpcError, exchange: Exchange, contexts: Contexts) -> bool:
     pages = pages_to_visit(error)
+    caller, ctx = contexts.open(exchange)
     try:
-        for message, url in pages:
-            if not await ctx.elicit(message, url=url):
-                return False
+        with caller:
+            for message, url in pages:
+                if not await ctx.elicit(message, url=url):
+                    return False
     except RpcError as refusal:
         if refusal.code != MISSING_CAPABILITY:
             raise

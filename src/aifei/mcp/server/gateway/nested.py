@@ -19,7 +19,6 @@ from ..catalog.entry import Entry, Heard
 from ..catalog.following import Following
 from ..catalog.methods import WHOLE_LIST
 from ..catalog.table import Table
-from ..context import Context
 from ..core.exchange import Exchange, Result
 from ..core.lifecycle import Lifecycle
 from ..core.methods import Method
@@ -267,7 +266,7 @@ class NestedSource(MountedSource):
         """Wait for the sources of the mounted server."""
         await self._inner.catalog.wait(kind, self._inner_name(kind, name))
 
-    async def relay(self, params: dict[str, Any], exchange: Exchange, ctx: Context, offer: Offer) -> Result:
+    async def relay(self, params: dict[str, Any], exchange: Exchange, offer: Offer) -> Result:
         """Pass a request through the mounted server's pipeline."""
         inner, result = await self._run(exchange, exchange.method, params)
         if inner.cache_hints:

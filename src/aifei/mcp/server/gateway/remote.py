@@ -15,16 +15,15 @@ from ....concurrency import spawn
 from ...protocol import errors, messages, types
 from ...protocol.errors import McpError, RpcError, ToolError, TransportError, resource_not_found
 from ...protocol.exchange import Upstream
+from ...protocol.framing import on_one_line
 from ..catalog.entry import Entry, Heard, NotStarted
 from ..catalog.table import Table
-from ..context import Context
 from ..core.exchange import Exchange, Result
 from ..limits import unavailable
 from ..state.user_state import caller_key
 from .callers import Caller, Owner, without_roots
 from .connection import Connection
 from .credentials import CredentialHooks, Credentials
-from .lines import on_one_line
 from .offer import Offer
 from .options import Mount
 from .pool import Pool
@@ -278,7 +277,7 @@ class RemoteSource(MountedSource):
             return self._roots is not False
         return not self._shared and (self._roots or not self._pattern.is_child or exchange.request is None)
 
-    async def relay(self, params: dict[str, Any], exchange: Exchange, ctx: Context, offer: Offer) -> Result:
+    async def relay(self, params: dict[str, Any], exchange: Exchange, offer: Offer) -> Result:
         """Send a request upstream. A lost connection is a `ToolError` that says whether the call may have run."""
         connection = self._common
         # Most calls go to a stateless upstream, whose common connection serves all users.
@@ -293,12 +292,15 @@ class RemoteSource(MountedSource):
         client, owner, declared = connection.client, connection.owner, exchange.capabilities
         if "roots" in declared and not self._gives_roots(exchange, stateless):
             declared = without_roots(declared)
-        caller = Caller(exchange, declared, ctx, client)
+        level = (exchange.session or exchange.live.meta).log_level if self.contexts.logs else None
+        caller = Caller(exchange, declared, level, self.contexts, client)
+        if exchange.call:  # It may outlive its request, by whose task a later context would find the event loop.
+            caller.context()
         owner.note(exchange, "roots" in declared)
         owner.calls[caller], sent = None, False
         try:
             if not stateless:
-                if connection.wants_more_logs(level := ctx.log_level):
+                if connection.wants_more_logs(level):
                     await connection.ask_for_logs(level)
                 if owner.has_old_roots(caller):
                     await owner.renew_roots(caller)
@@ -317,6 +319,7 @@ class RemoteSource(MountedSource):
             raise self._explain(error, may_have_run=sent and getattr(error, "maybe_executed", False)) from None
         finally:
             del owner.calls[caller]
+            caller.end()
             connection.used_at = time.monotonic()
 
     def _explain(self, error: Exception, *, may_have_run: bool) -> ToolError:

@@ -81,17 +81,16 @@ class RelayedSkills:
         for entry in await self._entries(uri, exchange):
             exchange.entry = entry
             with contextlib.suppress(RpcError):
-                result = await self._limited(entry, self._ask_upstream)(exchange)
+                result = await self._limited(entry, _ask_upstream)(exchange)
                 if source and "skill" in result:
                     return result | {"skill": _qualified(result["skill"], source.key)}
                 return _qualified(result, source.key) if source else result
         raise failure
 
-    async def _ask_upstream(self, exchange: Exchange) -> Result:
-        entry: Entry = exchange.entry
-        caller, ctx = self._gateway.contexts.open(exchange)
-        with caller:
-            return await entry.run(exchange, ctx)
+
+async def _ask_upstream(exchange: Exchange) -> Result:
+    entry: Entry = exchange.entry
+    return await entry.run(exchange, None)
 
 
 def _qualified(item: dict[str, Any], key: str) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from ..catalog.entry import UNLISTED, Entry, Heard, key_of
 from ..catalog.overrides import Override, Served
 from ..catalog.source import Source
 from ..catalog.table import Table
-from ..context import Context, Contexts
+from ..context import Contexts
 from ..core.exchange import Exchange, Result
 from ..limits import Limits
 from . import uris
@@ -43,7 +43,7 @@ class MountedSource(Source):
     def __init__(self, mount: Mount, key: str, gateway: Gateway) -> None:
         super().__init__()
         self.key, self.offer, self.has_ui = key, Offer(), False
-        self._gateway = gateway
+        self._gateway, self.contexts = gateway, gateway.contexts
         self._removed: set[tuple[str, str]] = set()
         self._reported: set[str] = set()
         self.use(mount)
@@ -56,7 +56,7 @@ class MountedSource(Source):
         self.label = f"The upstream server {self.upstream!r}" if self.upstream else "The upstream server"
         self.forget_tables()
 
-    async def relay(self, params: dict[str, Any], exchange: Exchange, ctx: Context, offer: Offer) -> Result:
+    async def relay(self, params: dict[str, Any], exchange: Exchange, offer: Offer) -> Result:
         """Make this exchange's request of the upstream, and return the result as its caller gets it.
 
         `params` has the upstream's own names, and what is encoded in it is `on_one_line`. The source may add `_meta`.
