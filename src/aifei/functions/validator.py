@@ -21,7 +21,7 @@ class ArgumentError(ValueError):
 
 def unknown_name(what: str, name: str, known: list[str]) -> ArgumentError:
     """Return the error for a name that is not among the `known` ones, with a suggestion."""
-    hint = did_you_mean(name, known) or f"The {what}s are: {listed(known) or 'none'}."
+    hint = did_you_mean(name, known) or (f"The {what}s are: {listed(known)}." if known else f"It takes no {what}s.")
     return ArgumentError(f"Unknown {what} `{name}`. {hint}")
 
 

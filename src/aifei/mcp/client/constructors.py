@@ -72,7 +72,7 @@ class Constructors:
 
     @classmethod
     def local(cls: type[C], server: Servable, *, user: Any = None, **options: Unpack[Options]) -> C:
-        """Make a client of a server in this process. Its handlers see `user` as `ctx.user`."""
+        """Make a client of a server in this process. Its handlers see `user`, a `User` or an id, as `ctx.user`."""
         # Only a new client opens a closed server. One that merely reconnects must find it closed.
         connections = itertools.count()
         return cls(lambda: server.transport(user, reopen=next(connections) == 0), **options)

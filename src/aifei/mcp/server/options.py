@@ -9,7 +9,7 @@ from ..protocol import types
 from .catalog.entry import Entry
 from .catalog.functions import Completer
 from .core.identity import Request, User
-from .limits import check_settings
+from .limits import Limits, check_settings
 
 
 class EntryOptions(TypedDict, total=False):
@@ -93,3 +93,20 @@ def entry_options(options: Mapping[str, Any], kind: Any) -> dict[str, Any]:
     """Return the options of a decorator. Raises TypeError for an unknown one, and ValueError for a bad one."""
     check_settings(given := given_options(options, kind))
     return given
+
+
+_KINDS: dict[str, tuple[Any, str]] = {
+    "authorize": (Callable, "a function of the request"),
+    "visible": (Callable, "a function of a user and an entry"),
+    "lifespan": (Callable, "a function of the server"),
+    "limits": (Limits, "a Limits"),
+    "cache_ttl": ((int, float), "a number of seconds"),
+    "sessions": (bool, "True or False"),
+}
+
+
+def check_kinds(options: Mapping[str, Any]) -> None:
+    """Raise TypeError for an option of a server that would otherwise fail only in a request, or never take effect."""
+    for name, (kind, wanted) in _KINDS.items():
+        if (value := options.get(name)) is not None and not isinstance(value, kind):
+            raise TypeError(f"{name} must be {wanted}, not a {type(value).__name__}.")

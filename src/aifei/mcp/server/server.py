@@ -21,7 +21,7 @@ from .core.exchange import Emit
 from .core.identity import Request, User
 from .core.lifecycle import Service
 from .limits import Limits
-from .options import Deployment, PromptOptions, ResourceOptions, ServerOptions, ToolOptions, entry_options
+from .options import Deployment, PromptOptions, ResourceOptions, ServerOptions, ToolOptions, check_kinds, entry_options
 from .parts import Parts
 from .policy.middleware import Middleware
 from .routes import Route
@@ -92,7 +92,7 @@ class Server:
 
     Raises:
         ValueError: If `versions` or a cache setting is invalid.
-        TypeError: If an option is unknown.
+        TypeError: If an option is unknown, or is of the wrong kind.
     """
 
     def __init__(
@@ -113,6 +113,7 @@ class Server:
         **options: Unpack[ServerOptions],
     ) -> None:
         given = given_options(options, ServerOptions)
+        check_kinds(given | {"limits": limits, "cache_ttl": cache_ttl, "lifespan": lifespan})
         if not versions or not set(versions) <= set(SUPPORTED_VERSIONS):
             raise ValueError(f"versions must be a list out of {', '.join(SUPPORTED_VERSIONS)}")
         self.info = types.Implementation(name, version) if isinstance(name, str) else name
@@ -148,6 +149,7 @@ class Server:
         if self._parts.lifecycle.loop:
             raise RuntimeError("configure() comes before the server has served.")
         given = cast(Deployment, {**self.deployment, **given_options(changes, Deployment)})
+        check_kinds(given)
         self._parts.configure(given)
         self.deployment = given
 
@@ -556,14 +558,15 @@ class Server:
         """End the calls, tasks, streams and sessions that a user has on this worker."""
         await self._parts.disconnect_user(id)
 
-    def transport(self, user: User | None = None, *, reopen: bool = True) -> Transport:
+    def transport(self, user: User | str | None = None, *, reopen: bool = True) -> Transport:
         """Return a connection from this process, as `Client.local` makes. With `reopen`, it opens a closed server."""
+        caller = User(user) if isinstance(user, str) else user
 
         def connect(send: Emit) -> Connection:
             self._parts.lifecycle.serve_here(reopen=reopen)
-            return self._parts.connector.connect(send, user, peer="a client in this process")
+            return self._parts.connector.connect(send, caller, peer="a client in this process")
 
-        return InProcessTransport(connect, user)
+        return InProcessTransport(connect, caller)
 
     @concurrency.runs_on(_serving_loop)
     async def close(self) -> None:

@@ -57,8 +57,9 @@ class Access(Service):
         if isinstance(origins, str) or isinstance(hosts, str):
             raise TypeError("allowed_origins and allowed_hosts are lists")
         self.authorize = authorize
-        self._origins = {origin.lower().rstrip("/") for origin in origins}
-        self._hosts = {host.lower().removesuffix(":*").rstrip(".") for host in hosts}
+        # People give a URL for a host, and a bare name for an origin.
+        self._origins = {_with_scheme(origin.lower().rstrip("/")) for origin in origins}
+        self._hosts = {host.lower().rpartition("://")[2].rstrip("/").removesuffix(":*").rstrip(".") for host in hosts}
         self._domains = tuple(host[1:] for host in self._hosts if host.startswith("*."))
         self._last_good_host: bytes | None = b"localhost"
 
@@ -170,6 +171,10 @@ class Access(Service):
         if url := getattr(self.authorize, "metadata_url", None):
             challenge += f', resource_metadata="{url}"'
         return b"www-authenticate", challenge.encode()
+
+
+def _with_scheme(origin: str) -> str:
+    return origin if "://" in origin or origin in ("*", "null") else f"https://{origin}"
 
 
 def _without_port(address: str) -> str:
