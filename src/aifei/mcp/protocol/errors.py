@@ -58,6 +58,10 @@ class RequestTimeout(TransportError):
     """The server took too long. The request was cancelled; the connection lives on."""
 
 
+class NoLongerStateless(TransportError):
+    """A gateway's request was not sent, since the server now keeps sessions and its caller must not share this one."""
+
+
 def missing_capability(name: str, required: dict[str, Any]) -> RpcError:
     """Make the error for a call that needs a capability which its client lacks."""
     message = f"This call needs the client capability `{name}`, which the client did not declare."

@@ -41,6 +41,10 @@ class Relay(Protocol):
         """What the caller has declared."""
 
     @property
+    def needs_stateless(self) -> bool:
+        """Whether the request must fail with `NoLongerStateless`, rather than be sent in a session."""
+
+    @property
     def log_level(self) -> str | None:
         """The lowest level of log messages that the caller wants."""
 

@@ -14,7 +14,7 @@ from ....concurrency import backoff, caller_loop, settle, spawn
 from ....functions import to_json
 from ....telemetry import tracer
 from ...protocol import messages, tracing, types
-from ...protocol.errors import INTERNAL_ERROR, INVALID_REQUEST, RpcError, ToolError, TransportError
+from ...protocol.errors import INTERNAL_ERROR, INVALID_REQUEST, NoLongerStateless, RpcError, ToolError, TransportError
 from ...protocol.exchange import Relay
 from ...protocol.headers import Mirrors
 from ...protocol.messages import Message
@@ -136,6 +136,8 @@ class Session:
         A request that is turned away before any handler ran, as by a worker that is draining, is sent again.
         """
         link, params, was_sent, tries = self.link, call.params, call.sent, 0
+        if not link.stateless and call.caller and call.caller.needs_stateless:
+            raise NoLongerStateless("The server has come back with an older revision.", maybe_executed=was_sent)
         while True:
             id = next(self._ids)
             ours = self._meta_for(call.caller) if call.caller and link.stateless else self._meta

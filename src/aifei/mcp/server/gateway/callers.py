@@ -59,6 +59,7 @@ class Caller(Struct, eq=False):
     exchange: Exchange
     client_capabilities: dict[str, Any]
     log_level: str | None  # The lowest level of log messages that the caller wants.
+    needs_stateless: bool  # Other users call on this connection too, which is safe only while it has no session.
     _contexts: Contexts
     _client: Upstream
     _opened: tuple[contextlib.AbstractContextManager[Any], Context] | None = None
@@ -144,6 +145,7 @@ class Owner:
     """
 
     log_level = None
+    needs_stateless = False
 
     def __init__(self, contexts: Contexts, *, declares_roots: bool) -> None:
         self.client_capabilities = _DECLARED | ({"roots": {"listChanged": True}} if declares_roots else {})
@@ -251,7 +253,7 @@ class Owner:
             exchange = Exchange(None, method, messages.EMPTY, _StandingStream(session))
             exchange.session, exchange.version = session, session.version
             declared = session.capabilities if self._sessions.get(session) else without_roots(session.capabilities)
-            caller = Caller(exchange, declared, None, self._contexts, self.client)
+            caller = Caller(exchange, declared, None, False, self._contexts, self.client)
             if needed in caller.client_capabilities:
                 try:
                     return await self._ask(caller, method, params)

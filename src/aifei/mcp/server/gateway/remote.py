@@ -293,7 +293,8 @@ class RemoteSource(MountedSource):
         if "roots" in declared and not self._gives_roots(exchange, stateless):
             declared = without_roots(declared)
         level = (exchange.session or exchange.live.meta).log_level if self.contexts.logs else None
-        caller = Caller(exchange, declared, level, self.contexts, client)
+        needs_stateless = connection is self._common and exchange.user is not None and not self._shared
+        caller = Caller(exchange, declared, level, needs_stateless, self.contexts, client)
         if exchange.call:  # It may outlive its request, by whose task a later context would find the event loop.
             caller.context()
         owner.note(exchange, "roots" in declared)
@@ -315,8 +316,11 @@ class RemoteSource(MountedSource):
                 raise resource_not_found(exchange.params.uri) from None
             raise RpcError(error.code, error.message, error.data) from None
         except McpError as error:
+            may_have_run = sent and getattr(error, "maybe_executed", False)
+            if isinstance(error, errors.NoLongerStateless) and not may_have_run and not connection.stateless:
+                return await self.relay(params, exchange, offer)  # This time the caller gets a session of their own.
             _log.warning("%s failed: %s", self.label, error)
-            raise self._explain(error, may_have_run=sent and getattr(error, "maybe_executed", False)) from None
+            raise self._explain(error, may_have_run=may_have_run) from None
         finally:
             del owner.calls[caller]
             caller.end()
