@@ -3,7 +3,8 @@
 import pytest
 
 from aifei.mcp import Client, Context, Limits, Server
-from tests.http.hosts import call, connected, on_own_socket
+from tests.http.hosts import call, connected, on_own_socket, post
+from tests.support import free_port
 
 
 @pytest.mark.parametrize(
@@ -41,3 +42,28 @@ async def test_a_host_may_be_given_as_a_url_and_an_origin_as_a_name():
     async with on_own_socket(server.asgi()) as url, connected(url) as peer:
         for origin, status in ("https://app.example.com", 200), ("http://app.example.com", 403):
             assert (await peer.ask(call("work", {"host": "mcp.example.com", "origin": origin}))).status == status
+
+
+def test_redis_has_to_be_a_url():
+    with pytest.raises(ValueError, match="redis is a URL"):
+        Server(redis="127.0.0.1:6379")
+
+
+async def test_a_redis_that_cannot_be_used_is_logged_once_with_its_cause(caplog):
+    server = Server(redis=f"redis://127.0.0.1:{(port := free_port())}")
+
+    @server.tool
+    async def remember(ctx: Context) -> None:
+        await ctx.state.set("seen", True)
+
+    async with server, Client.local(server, user="ada") as client:
+        for _ in range(3):
+            assert "cannot use its Redis" in (await client.call_tool("remember")).text
+    assert [str(port) in record.getMessage() for record in caplog.records] == [True]
+
+
+async def test_a_route_reads_json_that_was_saved_with_a_bom():
+    server = Server()
+    server.route("/echo", methods=["POST"])(lambda request: request.json)
+    async with on_own_socket(server.asgi()) as url, connected(url) as peer:
+        assert (await peer.ask(post('{"a": 1}'.encode("utf-8-sig"), target="/echo"))).json == {"a": 1}

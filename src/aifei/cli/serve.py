@@ -49,6 +49,10 @@ class Hosting:
     verbose: bool
     secret: str = field(default_factory=secrets.token_urlsafe)
 
+    def __post_init__(self) -> None:
+        if self.redis and "://" not in self.redis:
+            raise Misuse("--redis takes a URL, such as redis://127.0.0.1:6379/0")
+
     def amend(self, config: Config) -> None:
         """Put the settings that logins depend on into a configuration, before its server is built."""
         if own := config.mcp.server:
@@ -210,7 +214,7 @@ def _prepare(target: Target, hosting: Hosting, *, serves_here: bool, warn: bool 
         if sse_path:
             raise Misuse("legacy SSE on several workers needs --redis")
         if warn:
-            lost = "tasks, change notifications, and questions other than those of replay=True tools"
+            lost = "tasks, ctx.state, change notifications, and questions other than those of replay=True tools"
             apart = "Each worker also counts calls against any rate limit by itself"
             note(f"several workers without --redis turn off {lost}. {apart}", "warning", "yellow")
     paths = {"path": hosting.path or own.base_path, "sse_path": sse_path, "message_path": own.message_path}

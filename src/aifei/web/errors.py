@@ -34,5 +34,7 @@ def cause_of(error: BaseException) -> str:
         return str(error.certificate_error)
     if isinstance(error, aiohttp.ClientConnectorError):
         return error.os_error.strerror or str(error.os_error) or type(error.os_error).__name__
+    if isinstance(error, aiohttp.ClientPayloadError) and "not completed" in str(error):
+        return "it ended in the middle of the response"
     text = error.message if isinstance(error, aiohttp.ClientResponseError) else str(error)
     return " ".join(re.sub(r"https?://\S+", "the server", text).split())[:300] or type(error).__name__

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 from urllib.parse import quote
@@ -38,7 +39,7 @@ class RouteRequest(Request):
     def json(self) -> Any:
         """The body, read as JSON. If it is not JSON, the client gets a 400."""
         try:
-            return msgspec.json.decode(self.body)
+            return msgspec.json.decode(self.body.removeprefix(BOM_UTF8))
         except UNREADABLE as error:
             raise Refusal(400, INVALID_REQUEST, f"The body is not JSON: {error}") from None
 

@@ -91,7 +91,7 @@ class Api(Source):
             except RecursionError:
                 self.left_out[operation.label] = "its schemas are nested too deeply"
         if homeless:
-            _log.warning("%s names no server that can be called. Give `base_url`.", document.name)
+            _log.warning("%s names no server that can be called. Give `base_url`, or --base-url.", document.name)
         return tools
 
     async def close(self) -> None:

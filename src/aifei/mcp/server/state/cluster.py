@@ -35,7 +35,7 @@ def _surviving() -> Iterator[None]:
     try:
         yield
     except RpcError:
-        pass  # The backend is out of reach, which `_stay_joined` reports.
+        pass  # The backend is out of reach, which it has reported.
     except Exception:
         _log.exception("A step of the work between workers failed")
 
@@ -115,8 +115,8 @@ class Cluster(Service):
             except Exception as error:
                 failures = 0 if self.joined else failures + 1
                 known = error if isinstance(error, RpcError) else unavailable("This worker cannot hear the others.")
-                level, trace = logging.WARNING if failures < 2 else logging.DEBUG, known is not error
-                _log.log(level, "%s %s", known.message, error.__cause__ or "", exc_info=trace)
+                if known is not error:  # The backend reports its own outages.
+                    _log.log(logging.WARNING if failures < 2 else logging.DEBUG, known.message, exc_info=True)
                 if self._attempt:
                     settle(self._attempt, known)
             finally:

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import itertools
+import logging
 import math
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
@@ -20,6 +22,8 @@ except ImportError:
 from ....concurrency import spawn
 from ..limits import unavailable
 from .backend import FIELD_SIZE
+
+_log = logging.getLogger("aifei.mcp")
 
 FORMAT_VERSION = 1
 _TIMEOUT = 3.0
@@ -61,7 +65,9 @@ class RedisBackend:
     """The `Backend` of a server whose workers share the Redis at `url`."""
 
     def __init__(self, url: str, name: str) -> None:
-        self._url = url
+        if "://" not in url:
+            raise ValueError("redis is a URL, such as redis://127.0.0.1:6379/0.")
+        self._url, self._quiet_until = url, 0.0
         self._clients: dict[asyncio.AbstractEventLoop, Any] = {}
         self._prefix = f"aifei:{FORMAT_VERSION}:{quote(name, safe='')}:"
         # All databases of one Redis share their channels, so a channel's name includes the database.
@@ -94,6 +100,11 @@ class RedisBackend:
                 del self._clients[asyncio.get_running_loop()]
                 spawn(client.connection_pool.disconnect())
             reason = f"The server cannot use its Redis ({type(error).__name__}). Try again shortly."
+            if (
+                now := time.monotonic()
+            ) > self._quiet_until:  # In an outage every call fails, so one line stands for many.
+                self._quiet_until = now + 60
+                _log.warning("%s %s", reason, error)
             raise unavailable(reason) from error
 
     async def read(self, key: str) -> dict[str, bytes]:
