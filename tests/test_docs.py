@@ -81,7 +81,7 @@ def test_the_code_of_all_pages_passes_mypy(tmp_path, pytestconfig):
     assert not errors, "\n".join(errors)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)(?:#([^)]+))?\)", BLOCK.sub("", page.read_text("utf-8"))):
         target = page.parent / path if path else page
