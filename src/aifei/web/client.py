@@ -106,15 +106,15 @@ class HttpClient:
     def prepare_post(self, url: str, headers: Mapping[str, str], *, cookies: Cookies | None = None) -> Post:
         """Prepare a POST that is sent many times, on the running loop and until `close`. Raises `HttpError`.
 
-        It is faster than `send` if the client has no guard, and has already made a request to that server.
+        It is faster than `send` if the client has no guard and no proxy, and has already made a request to that server.
         """
         _, target, origin = self._target(url)
         pool = self._pools.get((asyncio.get_running_loop(), origin.needs_tls, False, False))
-        if pool is None or self._guard:
+        if pool is None or self._guard or origin.proxy:  # aiohttp would show a session's headers to a proxy.
             return functools.partial(self.send, "POST", url, headers, cookies=cookies)
         # aiohttp copies a session's headers in one step, and a request's one by one. So these get their own session.
         headers = _with_login(headers, origin)
-        session = _new_session(pool[0].connector, headers, origin.proxy, owns_connector=False)
+        session = _new_session(pool[0].connector, headers, owns_connector=False)
         start = functools.partial(session.request, "POST", target, allow_redirects=False)
         weakref.finalize(start, session.detach).atexit = False
         return functools.partial(send_request, start, target, origin, headers, cookies)
@@ -157,7 +157,7 @@ class HttpClient:
                 resolver=_ApprovedAddresses() if guarded else None,
                 use_dns_cache=not guarded,
             )
-        session = _new_session(connector, {}, None, owns_connector=True)
+        session = _new_session(connector, {}, owns_connector=True)
         self._pools[kind] = pool = session, _closing(session)
         await anext(pool[1])
         return pool
@@ -179,14 +179,13 @@ class HttpClient:
 
 
 def _new_session(
-    connector: aiohttp.BaseConnector | None, headers: Mapping[str, str], proxy: str | None, *, owns_connector: bool
+    connector: aiohttp.BaseConnector | None, headers: Mapping[str, str], *, owns_connector: bool
 ) -> aiohttp.ClientSession:
     merged = {"user-agent": f"aifei/{__version__}"} | {name.lower(): value for name, value in headers.items()}
     return aiohttp.ClientSession(
         connector=connector,
         connector_owner=owns_connector,
         headers={istr(name): value for name, value in merged.items()},  # aiohttp need not fold the case of an `istr`.
-        proxy=proxy,
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
         max_line_size=_LONGEST_HEADER,
