@@ -198,7 +198,7 @@ async def test_callbacks_run_in_the_context_of_their_call(era):
 
 
 class Relay:
-    client_capabilities, log_level = {"elicitation": {}}, "debug"
+    client_capabilities, log_level, needs_stateless = {"elicitation": {}}, "debug", False
 
     def __init__(self):
         self.heard = []

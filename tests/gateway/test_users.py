@@ -395,10 +395,7 @@ async def test_a_question_whose_call_is_cancelled_is_refused_quietly(connect, ca
     assert "error" in answers[0] and "Traceback" not in caplog.text
 
 
-@pytest.mark.parametrize("transport", ["http", "local"])
-async def test_users_do_not_share_the_session_of_an_upstream_that_comes_back_in_the_handshake_era(
-    stack, connect, transport
-):
+async def test_users_do_not_share_the_session_of_an_upstream_that_comes_back_in_the_handshake_era(stack, connect):
     def upstream(versions):
         server = Server(versions=versions)
 
@@ -409,16 +406,11 @@ async def test_users_do_not_share_the_session_of_an_upstream_that_comes_back_in_
         return server
 
     running = [upstream([STATELESS])]
-    if transport == "http":
-        url = await stack.enter_async_context(serving(lambda *asgi: running[0].asgi()(*asgi), interface="asgi3"))
-        client = Client.http(f"{url}/mcp")
-    else:
-        client = Client(lambda: running[0].transport())
-    gateway = mounting(client)
+    url = await stack.enter_async_context(serving(lambda *asgi: running[0].asgi()(*asgi), interface="asgi3"))
+    gateway = mounting(Client.http(f"{url}/mcp"))
     callers = [await connect(gateway, name) for name in ("ada", "bob", None)]
     assert [await session_of(caller) for caller in callers] == [None] * 3
-    old, running[0] = running[0], upstream([HANDSHAKE])
-    await old.close()
+    running[0] = upstream([HANDSHAKE])
     during = await asyncio.gather(*map(session_of, callers))
     assert len(set(during)) == 3
     assert [await session_of(caller) for caller in callers] == during

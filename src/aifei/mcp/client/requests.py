@@ -283,7 +283,8 @@ class Requests:
             try:
                 return await self._run(call, False)
             except TransportError as error:
-                if self.connections.closed or isinstance(error, TooLarge) or error.status in (401, 403):
+                is_final = isinstance(error, (TooLarge, errors.NoLongerStateless)) or error.status in (401, 403)
+                if is_final or self.connections.closed:
                     raise
                 await asyncio.sleep(backoff(failures := failures + 1, 0.05, 2))
                 call = call.follow_up(call.method, call.params)

@@ -69,6 +69,8 @@ class Catalog(Service):
 
     def changed(self, kind: str) -> None:
         """Forget what was computed from the entries of a kind, and tell those who watch."""
+        for source in self.sources:  # This comes first, since a listing in another thread may start at any moment.
+            source.forget_tables()
         self._derived[kind] = {}
         for watcher in list(self.on_change):
             watcher(kind)

@@ -30,6 +30,9 @@ class Source:
         """Return the entries of a kind. Their names belong to this source, whoever is asking."""
         return self.tables[kind]
 
+    def forget_tables(self) -> None:
+        """Drop whatever `table` has computed, because a list of the server has changed."""
+
     async def table_for(self, kind: str, exchange: Exchange, name: str | None = None) -> Table:
         """Return the entries of a kind that this request's caller may list, or among which it looks for `name`.
 
