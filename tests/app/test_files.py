@@ -261,7 +261,7 @@ def test_empty_sections(load, text):
         ("ai: {mcp: {server: {expose: [x]}}}", "expose: no server or agent is named 'x'"),
         ("ai: {mcp: {server: {auth: {}}}}", "auth: needs either `token`"),
         ("ai: {mcp: {server: {auth: {token: ' '}}}}", "auth.token: is empty"),
-        ("ai:\n  mcp:\n    server:\n      auth:\n        token:\n", "auth: needs either `token`"),
+        ("ai:\n  mcp:\n    server:\n      auth:\n        token:\n", "auth.token: is empty"),
         ("ai: {mcp: {server: {limits: {maxCals: 1}}}}", "did you mean 'maxCalls'"),
         ("ai: {mcp: {include: [gone.json]}}", "gone.json: No such file"),
         ("ia: {default: a}", "has neither `ai` nor `mcpServers` at the top, only: ia"),

@@ -117,9 +117,9 @@ def test_a_wrong_override_is_named(load, variable, message):
 
 
 def test_an_empty_token_does_not_open_the_server(load):
-    with pytest.raises(ConfigError, match="auth: needs either `token`"):
+    with pytest.raises(ConfigError, match=r"auth\.token: is empty"):
         load(BASE, AIFEI_AI_MCP_SERVER_AUTH_TOKEN="")
-    with pytest.raises(ConfigError, match="auth: needs either `token`"):
+    with pytest.raises(ConfigError, match=r"auth\.token: is empty"):
         load("ai: {mcp: {server: {auth: {token: '${TOKEN}'}}}}", TOKEN="")
 
 

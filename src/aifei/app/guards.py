@@ -26,7 +26,7 @@ def make_guard(server: ServerConfig, guard: GuardConfig) -> Authorize:
     """
     from aifei import mcp
 
-    if guard.token and guard.problem:
+    if guard.token is not None and guard.problem:
         _log.warning("nobody is admitted: %s", guard.problem)
         return _bearers({}, _NEEDS_TOKEN)
     guard.require_variables()

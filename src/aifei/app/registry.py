@@ -42,6 +42,9 @@ class App:
         loaded = read()
         self.files, self.is_bare = loaded.files, loaded.is_bare
         self._parts = self._checked(Parts(loaded.config, self.client_options))
+        auth = self.config.mcp.server and self.config.mcp.server.auth
+        if auth and auth.token is not None and not auth.token.strip():  # A reload takes this, and admits nobody.
+            raise auth.error("token", "is empty")
         self._gateway: Gateway | None = None
         self._retired: list[Any] = []  # What a reload has replaced, and running calls may still use.
         self._lock, self._reloading = threading.Lock(), threading.Lock()
@@ -76,10 +79,10 @@ class App:
     def _checked(self, parts: Parts) -> Parts:
         config = parts.config
         for name, model in config.models.items():
-            if not (model.problem or model.fallback):
+            if not (model.problem or model.fallback or model.may_lack_url):
                 parts.model(name)  # This checks its dialect.
         for name, embedder in config.embedding.models.items():
-            if not embedder.problem:
+            if not (embedder.problem or embedder.may_lack_url):
                 parts.embedding(name)
         if self._authorize and config.mcp.server and config.mcp.server.auth:
             raise config.mcp.server.error("auth", "cannot be used together with authorize=")

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aifei.app.templates import USER_VARIABLE
-from aifei.documents import ConfigError, Text, read_text
+from aifei.documents import ConfigError, Text, is_yaml, read_text
 
 _OPENING = re.compile(r"\$\$\{|\$\{([A-Za-z_/][^{}]*+)")
-_IN_PROJECTS = (".vscode", ".cursor", ".gemini", ".codex", ".zed", ".devcontainer")
+_EDITORS = (".vscode", ".cursor")
+_IN_PROJECTS = (*_EDITORS, ".gemini", ".codex", ".zed", ".devcontainer")
 
 
 class Variable(NamedTuple):
@@ -132,7 +133,7 @@ def _predefined(name: str, file: Path | None) -> str | None:
 
 def project_of(file: Path | None) -> Path | None:
     """Return the project that a host's file, such as `.vscode/mcp.json`, belongs to."""
-    if not file:
+    if not file or (is_yaml(file) and file.parent.name not in _EDITORS):  # The other hosts have no YAML, so it is ours.
         return None
     folder = file.parent
     if folder.parent.name == ".devcontainer":  # A project with several containers has a folder for each.

@@ -97,7 +97,7 @@ _WAYS = {
 class GuardConfig(Entry, kw_only=True):
     """One way to admit callers."""
 
-    keeps_blank: ClassVar[tuple[str, ...]] = ("users",)
+    keeps_blank: ClassVar[tuple[str, ...]] = ("users", "token")
 
     token: str | None = None
     users: dict[str, UserConfig] | None = None
@@ -130,13 +130,15 @@ class GuardConfig(Entry, kw_only=True):
 
     def check(self) -> None:
         """Raise unless the keys describe exactly one way, and no two users have one token."""
+        if self.token == "" and len(self.given()) > 1:  # An empty token beside another way says nothing.
+            self.token = None
         given = self.given()
         way = next((way for way in _WAYS if way in given), None)
         if not way or given.keys() - {way, *_WAYS[way]} or ("audience" in _WAYS[way] and not self.audience):
             others = "`users`, `login` or `function` alone, or `introspection` and `audience`"
             raise self.error("", f"needs either `token` alone, or `issuer` and `audience`, or {others}")
         if self.token is not None and not self.token.strip():
-            raise self.error("token", "is empty")
+            self._unset = [*self._unset, str(self.error("token", "is empty"))]  # At a reload, this admits nobody.
         owners: dict[str, str] = {}
         for name, user in self.admitted_users.items():
             if (owner := owners.setdefault((user.token or "").strip(), name)) != name:

@@ -26,6 +26,11 @@ class ModelConfig(Entry, kw_only=True):
     retry_delay_ms: float | None = None
     extra_body: Document | None = None
 
+    @property
+    def may_lack_url(self) -> bool:
+        """Whether its provider and standard may point to two vendors. That fails this model alone, when it is used."""
+        return bool(self.provider and self.standard and not self.api_url)
+
     def check(self) -> None:
         """Raise if the model has no name, or a setting cannot be used."""
         if not self.model:
