@@ -1,7 +1,7 @@
 """pydantic's aliases, in arguments and in results."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import jsonschema
 import pydantic
@@ -73,3 +73,23 @@ async def test_a_parameter_is_listed_by_its_first_alias_and_takes_each(unknown):
         for name in "query", "q", "text":
             assert (await client.call_tool("find", {name: "tea"})).text == "tea"
         assert (await client.call_tool("find")).text == "nothing"
+
+
+async def test_a_discriminated_union_may_mix_models_that_are_written_by_name_and_by_alias():
+    class ByName(pydantic.BaseModel, serialize_by_alias=False):
+        kind: Literal["a"] = "a"
+        my_x: int = pydantic.Field(alias="myX")
+
+    class ByAlias(pydantic.BaseModel):
+        kind: Literal["b"] = "b"
+        my_y: int = pydantic.Field(alias="myY")
+
+    server = Server()
+
+    @server.tool
+    def both() -> list[Annotated[ByName | ByAlias, pydantic.Field(discriminator="kind")]]:
+        return [ByName(myX=1), ByAlias(myY=2)]
+
+    async with Client.local(server) as client:
+        result = await client.call_tool("both")
+    assert result.structured == {"result": [{"kind": "a", "my_x": 1}, {"kind": "b", "myY": 2}]}

@@ -55,8 +55,9 @@ class Output:
 
 def _json_in(text: str) -> Any:
     """Return the value of a text, or of the code fence in it, which models add regardless. Raises ValueError."""
-    fenced = text.partition("```")[2].rpartition("```")[0]
-    for candidate in text, re.sub(r"^[A-Za-z]\w*(?=[\s{\[])", "", fenced):  # A fence may name its language.
+    # A fence on lines of its own comes first, since the words around it may have backticks too.
+    fences = f"\n{text}".partition("\n```")[2].rpartition("\n```")[0], text.partition("```")[2].rpartition("```")[0]
+    for candidate in text, *(re.sub(r"^[A-Za-z]\w*(?=[\s{\[])", "", it) for it in fences):  # It may name its language.
         with contextlib.suppress(ValueError, RecursionError):
             return msgspec.json.decode(candidate)
     raise ValueError("That is not JSON")

@@ -75,7 +75,9 @@ class FunctionTool:
                 keywords = checked.bind(arguments)
             except ArgumentError as error:
                 raise ToolError(str(error)) from None
-            value = await checked.start(keywords | {checked.injected: prompt} if checked.injected else keywords)
+            started = checked.start(keywords | {checked.injected: prompt} if checked.injected else keywords)
+            # In a task of its own, a context variable that a dependency sets cannot reach the caller's next call.
+            value = await (asyncio.ensure_future(started) if checked.may_use_threads else started)
             return checked.trim(value, keep=(Media, ToolResult))
 
         words = description or checked.description or ""

@@ -93,6 +93,8 @@ def adapt(annotation: Any, mode: Mode = "data", inside: Inside = types.MappingPr
     if origin is collections.abc.Callable:
         raise TypeError("a function has no JSON form")
     if origin is Annotated:
+        if mode == "output" and len(_alias_settings(arguments[0])) > 1:  # Each model needs a schema of its own.
+            return adapt(arguments[0], mode, inside)
         if any(map(is_pydantic, arguments)):
             return _pydantic(annotation, mode)
         return _annotated(arguments[0], arguments[1:], mode, inside)
@@ -298,3 +300,10 @@ def _struct_twin(kind: Any, adapted: dict[str, Any], mode: Mode) -> Any:
     options = {key: getattr(kind.__struct_config__, key) for key in kept}
     doc = None if (kind.__doc__ or "").startswith(f"{kind.__name__}(") else kind.__doc__  # A dataclass makes one up.
     return msgspec.defstruct(kind.__name__, fields, kw_only=True, namespace={"__doc__": doc}, **options)
+
+
+def _alias_settings(hint: Any) -> set[bool]:
+    """Return whether each pydantic model in a hint is written by its aliases."""
+    if hasattr(hint, "__pydantic_fields__"):
+        return {writes_aliases(hint)}
+    return {setting for part in get_args(hint) for setting in _alias_settings(part)}

@@ -53,12 +53,17 @@ def _hidden(text: str, secrets: list[str]) -> str:
     """Blank out our credentials. APIs repeat them in errors and in the URLs of redirects."""
     for secret in secrets:
         if len(secret) >= _SHORTEST_SECRET:
-            text = re.sub("".join(map(_spellings, secret)), "[hidden]", text)
+            text = re.sub("".join(map(_spellings, re.findall(r"(?s)\\+|.", secret))), "[hidden]", text)
     return text
 
 
 def _spellings(character: str) -> str:
-    """Return a pattern for a character as it is, and as URLs, JSON and XML may escape it. Each library differs."""
+    """Return a pattern for a character as it is, and as URLs, JSON and XML may escape it. Each library differs.
+
+    A run of backslashes counts as one character. Each may be doubled, so one by one they would match in too many ways.
+    """
+    if character[0] == "\\":
+        return rf"(?i:\\u005c|%(?:25)?5c|&#x0*5c;|&#0*92;|\\){{{len(character)},{2 * len(character)}}}"
     if character.isascii() and (character.isalnum() or character in "-._"):
         return re.escape(character)
     code, plain = ord(character), "[ +]" if character in " +" else re.escape(character)
