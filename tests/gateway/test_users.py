@@ -414,3 +414,23 @@ async def test_users_do_not_share_the_session_of_an_upstream_that_comes_back_in_
     during = await asyncio.gather(*map(session_of, callers))
     assert len(set(during)) == 3
     assert [await session_of(caller) for caller in callers] == during
+
+
+async def test_a_task_of_an_upstream_that_comes_back_in_the_handshake_era_fails_and_is_not_run_again(stack, connect):
+    new, old, runs = Server(versions=[STATELESS]), Server(versions=[HANDSHAKE]), []
+    running = [new]
+
+    async def work() -> str:
+        runs.append(1)
+        running[0] = old
+        await release.wait()
+        return "done"
+
+    release = asyncio.Event()
+    new.tool(work, task="required")
+    old.tool(work)
+    url = await stack.enter_async_context(serving(lambda *asgi: running[0].asgi()(*asgi), interface="asgi3"))
+    ada = await connect(mounting(Client.http(f"{url}/mcp", timeout=20)), "ada")
+    assert "is unavailable. The call may have run." in (await ada.call_tool("up_work")).text
+    assert runs == [1]
+    release.set()

@@ -54,3 +54,10 @@ async def test_a_key_is_hidden_however_the_api_escapes_it(api, connect, status, 
     api.answers["/x"] = status, {"content-type": "application/json"}, f'{{"next":"/x?api_key={echo}"}}'.encode()
     result = await (await connect(one(**KEY), auth={"key": "top/secret+1="})).call_tool("it")
     assert result.text.endswith('{"next":"/x?api_key=[hidden]"}')
+
+
+@pytest.mark.parametrize("spelled", ["\\", "\\\\", "%5C"])
+async def test_a_key_with_many_backslashes_is_hidden_among_more_of_them(api, connect, spelled):
+    api.answers["/x"] = 400, {"content-type": "text/plain"}, ("\\" * 80 + f" a{spelled * 40}z").encode()
+    result = await (await connect(one(**KEY), auth={"key": "a" + "\\" * 40 + "z"})).call_tool("it")
+    assert result.text.endswith("\\ [hidden]")
