@@ -43,7 +43,7 @@ class App:
         self.files, self.is_bare = loaded.files, loaded.is_bare
         self._parts = self._checked(Parts(loaded.config, self.client_options))
         auth = self.config.mcp.server and self.config.mcp.server.auth
-        if auth and auth.token is not None and not auth.token.strip():  # A reload takes this, and admits nobody.
+        if auth and auth.has_empty_token:  # A reload takes this, and admits nobody.
             raise auth.error("token", "is empty")
         self._gateway: Gateway | None = None
         self._retired: list[Any] = []  # What a reload has replaced, and running calls may still use.

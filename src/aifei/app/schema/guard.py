@@ -128,6 +128,11 @@ class GuardConfig(Entry, kw_only=True):
         """The enabled users who have a token, and lack no variable."""
         return {name: user for name, user in self.enabled_users.items() if not user.problem}
 
+    @property
+    def has_empty_token(self) -> bool:
+        """Whether `token` is given, and has nothing in it."""
+        return self.token is not None and not self.token.strip()
+
     def check(self) -> None:
         """Raise unless the keys describe exactly one way, and no two users have one token."""
         if self.token == "" and len(self.given()) > 1:  # An empty token beside another way says nothing.
@@ -137,8 +142,8 @@ class GuardConfig(Entry, kw_only=True):
         if not way or given.keys() - {way, *_WAYS[way]} or ("audience" in _WAYS[way] and not self.audience):
             others = "`users`, `login` or `function` alone, or `introspection` and `audience`"
             raise self.error("", f"needs either `token` alone, or `issuer` and `audience`, or {others}")
-        if self.token is not None and not self.token.strip():
-            self._unset = [*self._unset, str(self.error("token", "is empty"))]  # At a reload, this admits nobody.
+        if self.has_empty_token:
+            self._unset.append(str(self.error("token", "is empty")))  # At a reload, this admits nobody.
         owners: dict[str, str] = {}
         for name, user in self.admitted_users.items():
             if (owner := owners.setdefault((user.token or "").strip(), name)) != name:

@@ -6,6 +6,7 @@ SUPPORTED_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25", "2
 LATEST_VERSION = SUPPORTED_VERSIONS[-1]
 FIRST_STATELESS = "2026-07-28"
 HANDSHAKE_VERSIONS = tuple(version for version in SUPPORTED_VERSIONS if version < FIRST_STATELESS)
+HANDSHAKE_HEADERS = frozenset(version.encode() for version in HANDSHAKE_VERSIONS)  # As HTTP headers have them.
 BATCH_VERSION = "2025-03-26"  # the one revision with batches, and the one that HTTP assumes without a header
 
 

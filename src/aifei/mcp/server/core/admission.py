@@ -7,14 +7,13 @@ import msgspec
 
 from ...protocol import headers, messages
 from ...protocol.errors import INVALID_PARAMS, INVALID_REQUEST, METHOD_NOT_FOUND, RpcError, unsupported_version
-from ...protocol.versions import HANDSHAKE_VERSIONS
+from ...protocol.versions import HANDSHAKE_HEADERS, HANDSHAKE_VERSIONS
 from .exchange import Exchange
 from .identity import Request
 from .methods import ANY_OTHER, Method
 from .params import Params
 
 _decode_params = msgspec.json.Decoder(Params).decode
-_HANDSHAKE_HEADERS = {version.encode() for version in HANDSHAKE_VERSIONS}
 _NAMED_BY = {method: "task_id" if field == "taskId" else field for method, field in headers.NAMED_BY.items()}
 
 
@@ -45,7 +44,7 @@ class Admission:
             stateless = version != (session.version if session else "")
         else:
             announced = sent and sent.raw.get(b"mcp-protocol-version")
-            stateless = bool(announced) and announced not in _HANDSHAKE_HEADERS and exchange.method != "initialize"
+            stateless = bool(announced) and announced not in HANDSHAKE_HEADERS and exchange.method != "initialize"
 
         if stateless and self._stateless:
             self._check_stateless(exchange, sent, params)

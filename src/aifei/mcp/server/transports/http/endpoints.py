@@ -6,7 +6,13 @@ from msgspec import UNSET
 
 from ....protocol import errors
 from ....protocol.errors import INVALID_REQUEST, RpcError
-from ....protocol.versions import BATCH_VERSION, FIRST_STATELESS, HANDSHAKE_VERSIONS, SUPPORTED_VERSIONS
+from ....protocol.versions import (
+    BATCH_VERSION,
+    FIRST_STATELESS,
+    HANDSHAKE_HEADERS,
+    HANDSHAKE_VERSIONS,
+    SUPPORTED_VERSIONS,
+)
 from ...auth.access import Access
 from ...core.dispatcher import Dispatcher
 from ...core.errors import MissingScopes, Refusal
@@ -18,7 +24,7 @@ from .reply import Reply
 from .streams import Streams
 
 _STATELESS = FIRST_STATELESS.encode()
-_HANDSHAKE = {None, *(version.encode() for version in HANDSHAKE_VERSIONS)}
+_HANDSHAKE = {None, *HANDSHAKE_HEADERS}
 _STATELESS_STATUS = {errors.HEADER_MISMATCH: 400, errors.MISSING_CAPABILITY: 400, errors.METHOD_NOT_FOUND: 404}
 
 
