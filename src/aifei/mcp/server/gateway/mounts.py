@@ -100,10 +100,12 @@ class Mounts(Service):
             raise ValueError("A server cannot be mounted in itself, or in a server that it mounts.")
 
     def _changed(self, kind: str) -> None:
-        self._gateway.resource_changes += kind == "resources"
-        for source in (sources := self.sources):
+        if kind != "resources":
+            return
+        self._gateway.resource_changes += 1
+        for source in (sources := self.sources):  # The catalog has done this too, but before the count rose.
             source.forget_tables()
-        if kind == "resources" and any(source.has_ui for source in sources):  # Their pages' URIs may have changed.
+        if any(source.has_ui for source in sources):  # Their pages' URIs may have changed.
             self._catalog.changed("tools")
 
     def _make(self, mount: Mount, others: Iterable[MountedSource]) -> MountedSource:
