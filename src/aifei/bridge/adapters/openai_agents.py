@@ -59,9 +59,8 @@ class ProviderServer(MCPServer):
         """Call a tool as the run's user. A failure is a result whose text starts with `Error: `."""
         run = (meta or {}).get(_RUN)
         outcome = await self._tools.run(tool_name, meta, arguments or {}, run and run.context)
-        content: list[Any] = [
-            TextContent(type="text", text=outcome.text)
-        ]  # A dict is tried against each kind of block.
+        # The text is given as its class, since pydantic would try a dict against each kind of block.
+        content: list[Any] = [TextContent(type="text", text=outcome.text)]
         for image in outcome.images:
             content.append(
                 {"type": "image", "data": base64.b64encode(image.data).decode(), "mimeType": image.mime_type}

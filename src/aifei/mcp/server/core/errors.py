@@ -61,8 +61,8 @@ def explain(
 def drop_frames(error: BaseException) -> None:
     """Make an error that has been dealt with forget where it came from.
 
-    Its frames hold the request, and often the error itself. Such a circle would keep a large body in memory until the
-    garbage collector next runs, which counts objects and not bytes.
+    Its frames hold the request, and often the error itself. That reference cycle would keep a large body in memory
+    until the garbage collector next runs, which counts objects and not bytes.
     """
     error.__traceback__ = error.__context__ = error.__cause__ = None
 

@@ -100,9 +100,8 @@ class RedisBackend:
                 del self._clients[asyncio.get_running_loop()]
                 spawn(client.connection_pool.disconnect())
             reason = f"The server cannot use its Redis ({type(error).__name__}). Try again shortly."
-            if (
-                now := time.monotonic()
-            ) > self._quiet_until:  # In an outage every call fails, so one line stands for many.
+            # In an outage every call fails, so one line stands for many.
+            if (now := time.monotonic()) > self._quiet_until:
                 self._quiet_until = now + 60
                 _log.warning("%s %s", reason, error)
             raise unavailable(reason) from error
