@@ -1,4 +1,4 @@
-"""The one place where the parts of a server are made and connected. `server.py` has what users call."""
+"""Where the parts of a server are made and connected. `server.py` has what users call."""
 
 import asyncio
 import functools
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ... import concurrency
 from ...options import declared
 from ..protocol import messages, types
-from ..protocol.errors import FORBIDDEN, RpcError, ToolError
+from ..protocol.errors import ToolError
 from .auth.access import Access
 from .calls.entrance import Entrance
 from .calls.forwarding import serve_forwarded
@@ -25,7 +25,6 @@ from .catalog.invoker import Invoker, exception_types
 from .catalog.methods import Listings, Uses, foresee
 from .catalog.source import Source
 from .catalog.standing import as_served_now, may_read_result
-from .catalog.view import View
 from .context import Contexts
 from .core.admission import Admission
 from .core.budgets import Budgets
@@ -37,14 +36,16 @@ from .core.methods import Handler, Method
 from .core.observer import Observer
 from .core.pipeline import Phase, Pipeline
 from .core.rights import Rights
+from .extensions.own_tools import OwnTools
 from .limits import Limits
 from .options import Deployment, PolicyOptions
+from .people_parts import PeopleParts
 from .policy.approval import approver_scopes, unless_tightened
 from .policy.install import policies_for, report_calls, rules_in
 from .policy.middleware import Middleware, MiddlewareStage
 from .policy.recorders import Recorders
 from .policy.tracing import trace_requests
-from .routes import Response, Route
+from .routes import Route
 from .state.cluster import Cluster
 from .state.introduction import Introduction, Profile
 from .state.lifespan import Lifespan
@@ -55,19 +56,10 @@ from .state.user_state import States
 from .transports.connection import Connector
 
 if TYPE_CHECKING:  # These are imported on first use, so that a server which does without them starts faster.
-    from ...search import Embedder
-    from .admin.commands import Admin
-    from .approvals.deciding import Deciding
-    from .approvals.waiting import Approvals
-    from .auth.login.account import AccountPage
-    from .auth.login.people import People, Visit
     from .calls.tasks import Tasks
-    from .extensions.kept import Keeping
-    from .extensions.search import Search
     from .extensions.skills import Skills
     from .gateway.mounts import Mounts
     from .gateway.nested import Inner
-    from .state.kept import KeptResults
     from .transports.http.asgi import App
     from .transports.http.service import HttpService
 
@@ -94,15 +86,11 @@ class Parts:
         self.folder = Path()  # Tells apart the stored records of servers that have one name.
         self._serves_single_sources = False
         self.gateways: list[Parts] = []  # The servers that this one is mounted in.
-        self._options = options
+        self.options = options
+        self.for_people = PeopleParts(self)
         self._make_state(options)
-        self.keeping: Keeping | None = None
-        if (limit := options.get("keep_results")) is not None:
-            self._keep_results(limit)
         self._make_pipeline(options)
         self._add_methods()
-        if options.get("code"):
-            self._add_scripts()
 
     def _make_state(self, options: dict[str, Any]) -> None:
         limits = self.limits
@@ -110,13 +98,12 @@ class Parts:
         identify = functools.partial(access.identify, again=True)
         self.rights = Rights(identify, lambda: bool(access.authorize), lambda: bool(self.gateways), limits.recheck)
         access.on_admitted = self.rights.admitted
-        access.screen = lambda user, is_new: self.admin.screen(user, is_new)
-        access.pages = lambda: self.people.routes() if access.authorize else []
+        access.screen = lambda user, is_new: self.for_people.admin.screen(user, is_new)
+        access.pages = lambda: self.for_people.people.routes() if access.authorize else []
         self.deployment: Deployment = {}
         self.routes: list[Route] = []
         self.apps_behind: list[App | None] = []  # The host of `asgi()` runs their lifespans.
         self.catalog = catalog = Catalog(limits.mount_wait, *rules_in(options))
-        self.search = self._make_search(options.get("search", False))
         self.budgets = budgets = Budgets(limits)
         self.cluster = cluster = Cluster(limits)
         self.sessions = sessions = Sessions(cluster, limits, budgets)
@@ -124,7 +111,7 @@ class Parts:
         self.notifier = notifier = Notifier(cluster, self.following, self.profile.changing, limits, budgets)
         states, logs = States(cluster, sessions, limits, budgets), "logging" in self.profile.capabilities
         self.contexts = Contexts(
-            self.lifespan, states, limits, lambda: self.access.authorize, lambda: self.account, logs=logs
+            self.lifespan, states, limits, lambda: self.access.authorize, lambda: self.for_people.account, logs=logs
         )
         self.replay, parking = Replay(cluster, self.name, limits.answer_timeout), Parking(cluster, limits, budgets)
         self.entrance = Entrance(cluster, sessions, parking, self.replay, self._foresee, lambda: self.tasks)
@@ -135,55 +122,10 @@ class Parts:
         self.lifecycle = Lifecycle(self.dispatcher, services, limits.drain)
         self.connector = Connector(self.dispatcher, notifier, cluster, limits)
         catalog.on_change.append(self._announce)
-        cluster.topics["account"] = lambda payload, emit: self.account.hear(payload, emit)
+        cluster.topics["account"] = lambda payload, emit: self.for_people.account.hear(payload, emit)
         cluster.topics["exchange"] = functools.partial(serve_forwarded, self.dispatcher)
-        cluster.topics["admin"] = lambda search, emit: self.admin.hear(search)
-        cluster.on_joined.append(lambda: self.admin.blocks.refresh_soon() if access.authorize else None)
-
-    def _make_search(self, search: "bool | Embedder") -> "Search | None":
-        if search is False:
-            return None
-        from .extensions.search import Search
-
-        source = Search(self.catalog, None if search is True else search)
-        self.catalog.arrange([source, *self.catalog.all_sources])
-        return source
-
-    def _keep_results(self, limit: int | None) -> None:
-        """Keep the results above another limit from now on, or none. Those that are kept stay until they expire."""
-        from .extensions.kept import Keeping
-
-        def can_return(exchange: Exchange) -> bool:
-            return exchange.channel.persistent or self.sessions.enabled or self.cluster.shared
-
-        sources = [source for source in self.catalog.all_sources if source is not self.keeping]
-        self.keeping = None if limit is None else Keeping(self.catalog, self._kept_results, limit, can_return)
-        self.pipeline.remove_stages(Phase.KEEP)
-        if self.keeping:
-            self.pipeline.add_stage(Phase.KEEP, self.keeping.stage)
-        self.catalog.arrange([self.keeping, *sources] if self.keeping else sources)
-
-    @functools.cached_property
-    def _kept_results(self) -> "KeptResults":
-        from .state.kept import KeptResults
-
-        self.lifecycle.services.append(records := KeptResults(self.cluster, self.limits, self.budgets))
-        return records
-
-    def _narrow(self, view: View) -> View:
-        """Return what a listing shows of a view."""
-        for part in self.search, self.keeping:
-            view = part.narrow(view) if part else view
-        return view
-
-    def _add_scripts(self) -> None:
-        from .extensions.scripts.tool import Scripts, with_signature
-
-        source = Scripts(self.catalog, self.pipeline, self.rights, self.budgets, self.limits)
-        self.catalog.arrange([source, *self.catalog.all_sources])
-        self.lifecycle.services.append(source.sandbox)
-        if self.search:
-            self.search.show_with(with_signature)
+        cluster.topics["admin"] = lambda search, emit: self.for_people.admin.hear(search)
+        cluster.on_joined.append(lambda: self.for_people.admin.blocks.refresh_soon() if access.authorize else None)
 
     def _announce(self, source: Source | None, kind: str) -> None:
         if source is None:
@@ -196,7 +138,7 @@ class Parts:
     def _foresee(self, exchange: Exchange) -> Entry | None:
         # Middleware may ask questions of its own, and may change which entry a request names.
         entry = None if self.middleware.functions else foresee(self.catalog, exchange)
-        return entry if entry and approver_scopes(entry, self._options.get("approve")) is None else None
+        return entry if entry and approver_scopes(entry, self.options.get("approve")) is None else None
 
     def _make_pipeline(self, options: dict[str, Any]) -> None:
         pipeline = self.pipeline
@@ -204,8 +146,9 @@ class Parts:
         pipeline.add_stage(Phase.START, self._screen_local_users)
         pipeline.add_stage(Phase.RESUME, self.entrance.stage)
         pipeline.add_stage(Phase.OBSERVE, trace_requests)
-        if self.search:
-            pipeline.add_stage(Phase.UNWRAP, self.search.stage)
+        parts = self.catalog, pipeline, self.lifecycle, self.rights, self.cluster, self.budgets, self.limits
+        self.own_tools = OwnTools(*parts, lambda: self.sessions.enabled)
+        self.own_tools.use(options)
         self.middleware = MiddlewareStage(self.contexts)
         self._invoker = Invoker(
             self.catalog,
@@ -225,7 +168,7 @@ class Parts:
         """Hold a user who is named in this process, and so has not passed `authorize`, to the stored blocks."""
 
         async def screened(user: User, exchange: Exchange) -> Result:
-            await self.admin.screen(user, False)
+            await self.for_people.admin.screen(user, False)
             return await rest(exchange)
 
         def run(exchange: Exchange) -> Awaitable[Result]:
@@ -238,23 +181,22 @@ class Parts:
     def _policies(self, options: dict[str, Any], earlier: Sequence[Policy] = ()) -> list[Policy]:
         policies = policies_for(options, self.cluster, self.limits, self.budgets, self._guard_by_approval, earlier)
         # What search refuses counts against no limit, and nobody is asked about it.
-        return [self.search.policy, *policies] if self.search else policies
+        return [self.own_tools.search.policy, *policies] if self.own_tools.search else policies
 
     def _guard_by_approval(self, entry: Entry, scopes: frozenset[str], rest: Handler) -> Handler:
         def needed_now(exchange: Exchange) -> frozenset[str] | None:
             present, _ = as_served_now(self.catalog, entry, exchange)
-            return approver_scopes(present or entry, self._options.get("approve"))
+            return approver_scopes(present or entry, self.options.get("approve"))
 
-        return self.approvals.guard(entry, scopes, unless_tightened(scopes, needed_now, rest))
+        return self.for_people.approvals.guard(entry, scopes, unless_tightened(scopes, needed_now, rest))
 
     def replace_policies(self, given: dict[str, Any]) -> None:
         """Serve under other `PolicyOptions`. Calls that are running keep their limits, and are judged again."""
-        before, kept = self._options, self._options.keys() - declared(PolicyOptions)
-        self._options = options = {name: before[name] for name in kept} | given
+        before, kept = self.options, self.options.keys() - declared(PolicyOptions)
+        self.options = options = {name: before[name] for name in kept} | given
+        self.own_tools.use(options)
         self._invoker.use(self._policies(options, self._invoker.policies), exception_types(options.get("show_errors")))
         self._recorders.reload(options)
-        if options.get("keep_results") != before.get("keep_results"):
-            self._keep_results(options.get("keep_results"))
         if any(options.get(name) != before.get(name) for name in ("visible", "overrides")):
             self.catalog.use_rules(*rules_in(options))
 
@@ -273,9 +215,9 @@ class Parts:
             *Introduction(profile, self.sessions, self.cluster, self._describe_upstreams).methods(),
             *SessionSettings(self.sessions, self.notifier, limits).methods(),
             *listen.methods(),
-            *Listings(catalog, limits.page_size, profile.cache_hints, self._narrow).methods(),
+            *Listings(catalog, limits.page_size, profile.cache_hints, self.own_tools.narrow).methods(),
             *Uses(catalog, self._invoker, self.contexts).methods(),
-            Method("aifei/admin", self._serve_admin),
+            Method("aifei/admin", self.for_people.serve_admin),
         )
 
     def serve_single_sources(self) -> None:
@@ -381,7 +323,7 @@ class Parts:
             self.limits,
             self.notifier,
             self.profile,
-            has_search=self.search is not None,
+            has_search=self.own_tools.search is not None,
             inner_of=self._nest,
             gateways=lambda: [gateway.mounts for gateway in self.gateways],
             inherited=self._passed_down,
@@ -405,7 +347,7 @@ class Parts:
             self._invoker.shown_errors(exchange),
             ignores_unknown,
             self.lifespan.value_for(exchange),
-            outer.approvals or (lambda: self.approvals),
+            outer.approvals or (lambda: self.for_people.approvals),
             outer.fixed_names | entry.fixed_names if isinstance(entry, Entry) else outer.fixed_names,
         )
 
@@ -420,7 +362,12 @@ class Parts:
         parts = inner.access, inner.catalog, inner.cluster, inner.following, inner.lifecycle, inner.notifier
         opener = functools.partial(inner._open_inside, self)
         return Inner(
-            *parts, inner.pipeline, inner.profile, inner.search is not None, inner.end_upstream_sessions, opener
+            *parts,
+            inner.pipeline,
+            inner.profile,
+            inner.own_tools.search is not None,
+            inner.end_upstream_sessions,
+            opener,
         )
 
     def _open_inside(self, gateway: "Parts", key: str) -> None:
@@ -438,93 +385,10 @@ class Parts:
         self.dispatcher.introduce(self.profile.info)
         return instructions
 
-    @functools.cached_property
-    def people(self) -> "People":
-        """The pages of a server that has users, and the store of what those users keep there."""
-        from .auth.login.people import People
-
-        people = People(self.name, self.access, lambda: self.deployment, lambda: any(self.apps_behind))
-        people.folder = self.folder.resolve()
-        people.pages["/admin"] = self._show_admin
-        people.pages["/account"] = lambda visit: self.account.serve(visit)
-        self.lifecycle.services.insert(0, people)
-        return people
-
-    @functools.cached_property
-    def account(self) -> "AccountPage":
+    @property
+    def account(self) -> Any:
         """The page of a person's own keys and logins."""
-        from .auth.login.account import AccountPage
-
-        account = AccountPage(self.people, self.access, self.cluster, self._follow_account)
-        account.sections.insert(0, self._deciding)
-        return account
-
-    async def _follow_account(self, user: str, ends_sessions: bool) -> None:
-        if ends_sessions:
-            await self.end_upstream_sessions(user)
-        elif self.is_gateway:
-            for kind in types.KINDS:
-                self.notifier.tell(kind, lambda listener: listener.owner == user)
-        await self.rights.review()
-
-    @functools.cached_property
-    def admin(self) -> "Admin":
-        """Blocks, recent calls and the commands of an admin. The first user's request makes it."""
-        from .admin.commands import Admin, AdministeredServer
-
-        server = AdministeredServer(
-            self.name,
-            self.folder.resolve(),
-            self.catalog,
-            self.cluster,
-            self.observer,
-            self.pipeline,
-            self.rights,
-            upstream_health=self.upstream_health,
-            disconnect_user=self.disconnect_user,
-            end_logins=lambda user: self.account.end_logins(user),
-        )
-        admin = Admin(server)
-        self.lifecycle.services.append(admin.blocks)
-        self._deciding.add_to(admin)
-        return admin
-
-    @functools.cached_property
-    def approvals(self) -> "Approvals":
-        """The calls that wait for a person's yes."""
-        from .approvals.links import account_url
-        from .approvals.store import ApprovalStore
-        from .approvals.waiting import Approvals, ApprovingServer
-
-        server = ApprovingServer(
-            self.name,
-            self.contexts,
-            self.observer,
-            self.rights,
-            self.catalog,
-            approve=lambda: self._options.get("approve"),
-            account_url=lambda *asked: account_url(self.people, *asked) if self.access.authorize else None,
-            on_approval=lambda: self._options.get("on_approval"),
-        )
-        approvals = Approvals(server, ApprovalStore(self.cluster, self.limits))
-        self.lifecycle.services.append(approvals)
-        return approvals
-
-    @functools.cached_property
-    def _deciding(self) -> "Deciding":
-        from .approvals.deciding import Deciding
-
-        return Deciding(self.approvals)
-
-    async def _serve_admin(self, exchange: Exchange) -> Result:
-        if exchange.user is None:
-            raise RpcError(FORBIDDEN, "This needs a user who has the scope aifei:admin, and the server has named none.")
-        return await self.admin.serve(exchange.user, exchange.raw)
-
-    async def _show_admin(self, visit: "Visit") -> Response:
-        from .admin.page import serve_page
-
-        return await serve_page(self.admin, visit)
+        return self.for_people.account
 
     @functools.cached_property
     def http(self) -> "HttpService":

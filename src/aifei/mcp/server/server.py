@@ -333,7 +333,7 @@ class Server:
         """
         from .auth.login.user_secrets import Wanted
 
-        return self._parts.account.secrets.add(name, Wanted(description, scopes), prefix)
+        return self._parts.for_people.account.secrets.add(name, Wanted(description, scopes), prefix)
 
     @_anywhere
     async def notify_resource_updated(self, uri: str) -> None:
@@ -471,12 +471,12 @@ class Server:
 
         The block outlasts a restart. Raises `RpcError` if it cannot be stored.
         """
-        await self._parts.admin.set_blocked(id, blocked=True)
+        await self._parts.for_people.admin.set_blocked(id, blocked=True)
 
     @_anywhere
     async def unblock_user(self, id: str) -> None:
         """Admit a blocked user again. Raises `RpcError` if that cannot be stored."""
-        await self._parts.admin.set_blocked(id, blocked=False)
+        await self._parts.for_people.admin.set_blocked(id, blocked=False)
 
     def transport(self, user: User | str | None = None, *, reopen: bool = True) -> Transport:
         """Return a connection from this process, as `Client.local` makes. With `reopen`, it opens a closed server."""

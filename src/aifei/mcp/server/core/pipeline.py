@@ -45,14 +45,10 @@ class Pipeline:
     def add_stage(self, phase: Phase, stage: Stage) -> None:
         """Add a stage around the handlers of all methods."""
         self._stages = sorted([*self._stages, (phase, stage)], key=lambda placed: placed[0])
-        self._compose_all()
+        self.compose_all()
 
-    def remove_stages(self, phase: Phase) -> None:
-        """Take the stages of one phase away. Requests that are running keep them."""
-        self._stages = [placed for placed in self._stages if placed[0] is not phase]
-        self._compose_all()
-
-    def _compose_all(self) -> None:
+    def compose_all(self) -> None:
+        """Ask each stage again what it has to do. Requests that are running keep the stages that they have."""
         for method in list(self.methods.values()):
             self._compose(method)
 

@@ -175,7 +175,11 @@ class UpstreamLogins:
         parts = server._parts
         if parts.access.authorize is None:
             raise ValueError("Logins for each user need a server whose `authorize` names its users.")
-        proxy, self._people, self._other_proxy = proxy_of(parts.access.authorize) or sign_in, parts.people, sign_in
+        proxy, self._people, self._other_proxy = (
+            proxy_of(parts.access.authorize) or sign_in,
+            parts.for_people.people,
+            sign_in,
+        )
         base_url = base_url or (proxy.base_url if proxy else self._people.base_url)
         self._base = canonical(secure_setting(base_url)) if base_url else ""
         common = proxy.vault.derive("upstream logins") if proxy else server.deployment.get("secret")
@@ -187,7 +191,7 @@ class UpstreamLogins:
             self._vault = self._people.make_vault(secret, store)
         self._vault.use_redis(server.deployment.get("redis"))
         parts.add_service(self._vault)
-        self._account = parts.account
+        self._account = parts.for_people.account
         self._account.logins = self
         self._account.sections.insert(1, _LoginsSection(self))
         self._scopes: dict[str, set[str]] = {}
