@@ -9,6 +9,7 @@ import pytest
 from aifei import ConfigError
 from aifei.ai import Prompt, register_doer
 from aifei.app.registry import route_of
+from aifei.app.switching import serve
 from aifei.bridge import RemoteTalent
 from aifei.mcp import Client, Limits, RpcError, Server, User
 from tests.app.test_app import PEER
@@ -121,9 +122,9 @@ async def test_a_server_that_is_first_asked_for_during_a_reload_has_its_guard(te
     async with team(expose=[], auth={"token": "open"}) as app:
         await app.provider().call_tool("peek")
         gateway = route_of(app).gateway
-        offering = gateway.prepare(gateway._served.parts)
+        offering = gateway.prepare(gateway.served.parts)
         guard = app.server.deployment["authorize"]
-        await gateway.serve(offering)
+        await serve(gateway, offering)
         assert app.server.deployment["authorize"] is guard is not None
 
 

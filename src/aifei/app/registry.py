@@ -19,7 +19,7 @@ from aifei.documents import ConfigError
 
 if TYPE_CHECKING:  # A command that only calls a tool does not wait for these.
     from aifei.ai import Agent, ChatModel, EmbeddingModel
-    from aifei.app.gateway import Offering
+    from aifei.app.offering import Offering
     from aifei.bridge import Provider
     from aifei.mcp import Client, Server
 
@@ -207,9 +207,16 @@ class App:
             if not building.done() or building.exception():
                 await self._apply_rights(loaded)
             await self._on_gateways_loop(self._switch(loaded, *await building))
-            return self._route.made.needing_restart(loaded.config) if self._route.made else []
+            return self._needing_restart(loaded.config)
         finally:
             self._reloading.release()
+
+    def _needing_restart(self, config: Config) -> list[str]:
+        if (gateway := self._route.made) is None:
+            return []
+        from aifei.app.switching import needing_restart
+
+        return needing_restart(gateway, config)
 
     def _read_again(self, read: Callable[[], Loaded]) -> Loaded:
         loaded = self._last_read = read()
@@ -222,8 +229,10 @@ class App:
         return parts, self._route.made.prepare(parts) if self._route.made else None
 
     async def _apply_rights(self, loaded: Loaded) -> None:
-        if self._route.made:
-            await self._on_gateways_loop(self._route.made.apply_rights(loaded.config))
+        if gateway := self._route.made:
+            from aifei.app.switching import apply_rights
+
+            await self._on_gateways_loop(apply_rights(gateway, loaded.config))
 
     async def _on_gateways_loop(self, work: Coroutine[Any, Any, None]) -> None:
         loop = self._route.made.loop if self._route.made else None
@@ -231,7 +240,9 @@ class App:
 
     async def _switch(self, loaded: Loaded, parts: Parts, offering: "Offering | None") -> None:
         if gateway := self._route.made:
-            await gateway.serve(offering or gateway.prepare(parts))
+            from aifei.app.switching import serve
+
+            await serve(gateway, offering or gateway.prepare(parts))
         parts.forget_earlier()
         kept = set(map(id, parts.closable()))
         replaced = [thing for thing in self._parts.closable() if id(thing) not in kept]
