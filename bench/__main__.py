@@ -12,7 +12,7 @@ import uvloop
 
 from bench import report, samples
 from bench.lab import LOAD, NODE_PROGRAMS, ROOT, Lab, Skipped, pin
-from bench.rows import FEATURES, GROUPS, MATRIX, SETS
+from bench.rows import GROUPS, SETS
 from bench.work import Failed
 
 PATIENCE = 25  # Seconds that a sample may take beyond its own, which includes the start of its processes.
@@ -23,8 +23,7 @@ def parse_options():
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("names", nargs="*", default=["headline"], help=f"groups, or the sets {', '.join(SETS)}")
     parser.add_argument("--rounds", type=int, default=samples.ROUNDS, help="default: %(default)s")
-    length = f"of a round (default: %(default)s); the features' rounds take {samples.SHORT} times as long"
-    parser.add_argument("--seconds", type=float, default=samples.SECONDS, help=length)
+    parser.add_argument("--seconds", type=float, default=samples.SECONDS, help="of a round (default: %(default)s)")
     parser.add_argument("--samples", type=Path, default=ROOT / "results/samples.json", help="the file to add to")
     parser.add_argument("--resume", action="store_true", help="skip the groups that the file has, unless they failed")
     parser.add_argument("--list", action="store_true", help="only print the sets, their groups and their rows")
@@ -59,7 +58,7 @@ async def take_sample(lab, trial, seconds, result):
 async def run_group(name, options, conditions):
     """Warm up all trials of these rows, and then let them take turns. Their processes last through all rounds."""
     trials = list(dict.fromkeys(trial for row in GROUPS[name] for trial in row.trials))
-    seconds = report.round_length(name, options.seconds)
+    seconds = options.seconds
     result = samples.Result(conditions, seconds, {trial.name: [] for trial in trials})
     with tempfile.TemporaryDirectory() as folder, Lab(Path(folder), result.notes) as lab:
         for trial in trials:
@@ -88,15 +87,11 @@ async def run(options, results, conditions):
         print(f"{place} {name}: {'; '.join(figures)}", file=sys.stderr)
 
 
-def titles(group):
-    return [MATRIX[group].title] if group in MATRIX else [row.title for row in GROUPS[group]]
-
-
 def main():
     options = parse_options()
     if options.list:
         for name, groups in SETS.items():
-            print(name, *(f"  {group}: {title}" for group in groups for title in titles(group)), sep="\n")
+            print(name, *(f"  {group}: {row.title}" for group in groups for row in GROUPS[group]), sep="\n")
         return 0
     results, conditions = samples.load(options.samples), samples.conditions()
     pin(LOAD)
@@ -104,8 +99,7 @@ def main():
         uvloop.run(run(options, results, conditions))
     except (KeyboardInterrupt, asyncio.CancelledError):
         print("Stopped. The finished groups are saved, and --resume goes on from there.", file=sys.stderr)
-    compared = [name for name in options.groups if name not in FEATURES]
-    print(report.tables(report.measured(compared, results), options.groups, results))
+    print(report.table(report.measured(options.groups, results)))
     print(f"Every sample is in {options.samples}", file=sys.stderr)
     problems = [problem for name in options.groups if name in results for problem in results[name].problems.values()]
     return int(any(problem.startswith("failed") for problem in problems))

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bench import driver, login, wire
+from bench.servers.company import TOOLS
 from bench.work import Failed
 
 ROOT = Path(__file__).parent.parent
@@ -33,11 +34,7 @@ ENVIRONMENT = {name: os.environ[name] for name in ("PATH", "HOME", "LANG") if na
 }
 NODE_PROGRAMS = {"typescript": "typescript.cjs", "npm-mcp-proxy": "gateways.cjs", "supergateway": "gateways.cjs"}
 
-OWN_PYTHONS = {
-    ("mcp-proxy", "gateway"): "bench-proxy",
-    ("fastmcp", "tasks"): "bench-tasks",
-    ("released", "echo"): "bench-released",
-}
+OWN_PYTHONS = {("mcp-proxy", "gateway"): "bench-proxy", ("fastmcp", "tasks"): "bench-tasks"}
 
 
 class Skipped(Exception):
@@ -48,8 +45,8 @@ class Skipped(Exception):
 class Setup:
     """A server as it is started, and the era in which it is called."""
 
-    transport: str  # stdio, http or sse; in the matrix of features, an interface.
-    kit: str = "echo"  # What is served. See `servers/aifei.py`, `servers/features.py` and `matrix/`.
+    transport: str  # stdio, http or sse.
+    kit: str = "echo"  # What is served. See `servers/aifei.py` and `servers/features.py`.
     size: int = 0  # How many tools, users, workers or the like the kit has.
     era: str = driver.STATELESS
 
@@ -84,7 +81,7 @@ def server_command(who, setup, *addresses):
     python = [sys.executable]
     if own := OWN_PYTHONS.get((who, setup.kit)):  # With -E, no PYTHONPATH can bring in another version.
         python = [program(str(PEERS / own / "bin/python")), "-E"]
-    return [*python, "-m", f"bench.servers.{'aifei' if who == 'released' else who.replace('-', '_')}", *arguments]
+    return [*python, "-m", f"bench.servers.{who.replace('-', '_')}", *arguments]
 
 
 def floor_child(kit="echo", size=0):
@@ -133,7 +130,7 @@ class Lab:
     def __init__(self, folder, notes):
         self.folder, self.notes, self.running = folder, notes, {}
         self.repeated = set()  # The trials that have failed once.
-        self.cells = {}  # What `matrix/cells.py` keeps of a trial between its samples.
+        self.checked = set()  # The requests for wrk whose reply has been checked in full.
 
     def __enter__(self):
         return self
@@ -179,7 +176,7 @@ class Lab:
         await process.listening(port)
         if setup.kit == "proxy":
             process.tokens = await login.tokens(process.url.removesuffix("/mcp"), setup.size)
-        elif setup.kit in ("policies", "gateway", "introspection"):
+        elif setup.kit in ("policies", "gateway", "guards", "company", "introspection"):
             process.tokens = [f"token-{number}" for number in range(setup.size or 1)]
         if process.tokens and who == "aifei":
             await driver.expect_refusal(process.url)
@@ -187,8 +184,11 @@ class Lab:
 
     async def surroundings(self, setup):
         """Start what stands behind a server, and return the variables that tell the server of it."""
-        child = floor_child()
+        child = floor_child("pair" if setup.kit == "guards" else "echo")
         variables = {"BENCH_FOLDER": str(self.folder), "BENCH_CHILD": json.dumps([child["command"], *child["args"]])}
+        variables["XDG_CONFIG_HOME"] = str(self.folder)  # A server with users keeps a file there.
+        if setup.kit == "company":
+            variables["BENCH_UPSTREAM"] = (await self.server("floor", Setup("http", "tools", TOOLS), LOAD)).url
         if setup.kit in ("real", "redis"):
             variables["BENCH_REDIS"] = await self.redis()
         if setup.kit in ("real", "api", "proxy", "introspection"):

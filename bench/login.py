@@ -1,9 +1,8 @@
-"""Gets what the driver needs to be admitted: tokens and a certificate. `servers/backend.py` plays the provider."""
+"""Gets the tokens of an `OAuthProxy` for the driver. `servers/backend.py` plays the provider."""
 
 import base64
 import hashlib
 import re
-import subprocess
 from html import unescape
 
 import aiohttp
@@ -14,19 +13,6 @@ from bench.work import Failed
 REDIRECT = "http://127.0.0.1/unused"  # The code is read from the redirect, which is not followed.
 VERIFIER = "v" * 43
 CHALLENGE = base64.urlsafe_b64encode(hashlib.sha256(VERIFIER.encode()).digest()).decode().rstrip("=")
-
-
-def certificate():
-    """Return a new key and its certificate for this machine's loopback address, as PEM."""
-    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", "-"]
-    subject = ["-subj", "/CN=bench", "-addext", "subjectAltName=IP:127.0.0.1"]
-    return subprocess.run(["openssl", "req", "-x509", *key, *subject], capture_output=True, check=True).stdout
-
-
-async def signed(backend, claims):
-    """Return a JWT for each set of claims."""
-    async with aiohttp.request("POST", f"{backend}/sign", json=claims) as response:
-        return await response.json()
 
 
 async def tokens(base, count):

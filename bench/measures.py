@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import random
 import shlex
 import signal
 import sys
@@ -44,13 +45,14 @@ async def calls(lab, trial, seconds):
             return await driver.rate(once, trial.in_flight, seconds)
 
 
-async def run_wrk(lab, trial, seconds, url, marker, body, heads):
-    """Return the requests a second and the 99th percentile in milliseconds. wrk.lua describes the last arguments.
+async def run_wrk(lab, trial, seconds, url, marker, requests):
+    """Return the requests a second and the 99th percentile in milliseconds. wrk.lua describes the `requests`.
 
     A round in which too few requests ended to say anything gives None.
     """
+    (file := lab.folder / "requests").write_text("".join(f"{part}\f" for parts in requests for part in parts))
     options = ["-t1", f"-c{trial.in_flight}", "-d60s", "--timeout=20s", "-sbench/wrk.lua", url]
-    process = lab.start("wrk", COMMAND, [program("wrk"), *options, "--", marker, *body, *heads], LOAD)
+    process = lab.start("wrk", COMMAND, [program("wrk"), *options, "--", marker, file], LOAD)
     with watching_the_load(lab, trial):
         await asyncio.sleep(seconds)
     process.send_signal(signal.SIGINT)  # Its own -d counts whole seconds.
@@ -65,18 +67,21 @@ async def run_wrk(lab, trial, seconds, url, marker, body, heads):
 
 
 async def call_by_wrk(lab, trial, seconds):
-    """Repeat the trial's request, with each of the server's tokens in turn."""
-    tokens = (await lab.server(trial.who, trial.setup)).tokens
+    """Repeat the trial's request, or each of its list of requests, with each of the server's tokens in turn."""
+    tokens, works = (await lab.server(trial.who, trial.setup)).tokens, work.make(*trial.work)
     async with lab.connect(trial.who, trial.setup) as connection:
-        prepared, heads = driver_for(connection, trial), []
-        method, params, headers = (part.decode() for part in prepared.first)
-        for token in tokens or [None]:
-            if token:
-                connection.set_header("Authorization", f"Bearer {token}")
-            await prepared.once()
-            heads.append(connection.head_for("POST").decode() + headers)
-        body = ['{"jsonrpc":"2.0","id":', f',"method":"{method}","params":{params}}}']
-        figures = await run_wrk(lab, trial, seconds, connection.url, prepared.work.marker, body, heads)
+        connection.set_header("Authorization", None)  # Each request brings its own.
+        head, requests = connection.head_for("POST").decode(), []
+        for each in works if isinstance(works, list) else [works]:
+            for token in tokens or [None]:
+                prepared = driver.Driver(connection, trial.setup.era, each, token=token)
+                method, params, headers = (part.decode() for part in prepared.first)
+                requests.append((head + headers, f',"method":"{method}","params":{params}}}'))
+                if (trial, requests[-1]) not in lab.checked:
+                    await prepared.once()
+                    lab.checked.add((trial, requests[-1]))
+        random.Random(0).shuffle(requests)
+        figures = await run_wrk(lab, trial, seconds, connection.url, each.marker, requests)
         await prepared.once()  # The server has worked off what wrk left, and is still right.
     return figures or await call_by_wrk(lab, trial, 2 * seconds)
 

@@ -1,15 +1,13 @@
 """Writes the tables and the chart of docs/performance.md from bench/samples.json: `python -m bench.page`."""
 
-import math
 import re
 import sys
 import textwrap
-from statistics import median, quantiles
 
 from bench import report, samples
 from bench.chart import chart
 from bench.lab import ROOT
-from bench.rows import FEATURES, GROUPS, SETS
+from bench.rows import GROUPS, SETS
 
 PAGE = ROOT / "docs/performance.md"
 
@@ -19,9 +17,9 @@ def check(results):
     if not results:
         sys.exit(f"There are no samples in {samples.PUBLISHED}.")
     for name, result in results.items():
-        rounds, least = max(map(len, result.samples.values())), report.round_length(name, samples.SECONDS)
-        if result.seconds < least or rounds < samples.ROUNDS:
-            sys.exit(f"The group {name} has fewer than {samples.ROUNDS} rounds of {least:g} s.")
+        rounds = max(map(len, result.samples.values()))
+        if result.seconds < samples.SECONDS or rounds < samples.ROUNDS:
+            sys.exit(f"The group {name} has fewer than {samples.ROUNDS} rounds of {samples.SECONDS:g} s.")
 
 
 def describe_runs(results):
@@ -44,30 +42,14 @@ def shortened(groups):
     return dict.fromkeys(f"`{whole.get(group, group)}`" for group in groups)
 
 
-def describe_matrix(results):
-    """Return the matrix, and how much its rounds differ, for which its cells have no room."""
-    rounds = [values for name in FEATURES if name in results for values in results[name].samples.values() if values]
-    if len(rounds) < 2:
-        return "No figures are published yet."
-    widths = quantiles([100 * (max(values) - min(values)) / median(values) for values in rounds], n=10)
-    half, most = math.ceil(widths[4]), math.ceil(widths[8])
-    return (
-        f"{report.tables([], FEATURES, results)}\n\n"
-        f"The rounds of one cell and size differ by at most {half}% in half of all cases, and {most}% in nine of ten."
-    )
-
-
 def main():
     results = {name: result for name, result in samples.load(samples.PUBLISHED).items() if name in GROUPS}
     check(results)
     headline = report.measured(SETS["headline"], results)
-    first = [(row, result) for row, result in headline if not row.is_minor]
-    rest = [(row, result) for row, result in headline if row.is_minor] + report.measured(SETS["extra"], results)
-    PAGE.with_suffix(".svg").write_text(chart(first), encoding="utf-8")
+    PAGE.with_suffix(".svg").write_text(chart(headline), encoding="utf-8")
     parts = {
-        "headline": f"{report.tables(first)}\n\n![The ratios of the table above, as bars](performance.svg)",
-        "rest": report.tables(rest),
-        "matrix": describe_matrix(results),
+        "headline": f"{report.table(headline)}\n\n![The ratios of the table above, as bars](performance.svg)",
+        "rest": report.table(report.measured(SETS["extra"], results)),
         "conditions": describe_runs(results),
     }
     generated = re.compile(r"(<!-- generated: (\w+) -->).*?(<!-- end -->)", re.DOTALL)

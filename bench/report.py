@@ -4,11 +4,8 @@ import math
 from statistics import median
 from typing import NamedTuple
 
-from bench.matrix import jobs, served
-from bench.rows import FEATURES, GROUPS
-from bench.samples import SHORT
+from bench.rows import GROUPS
 
-LINEAR = 10  # If ten times the size costs more times than this, the matrix shows that in bold.
 COMPARISONS = ["Work", "aifei", "Compared with", "Ratio", "Goal"]
 
 
@@ -32,11 +29,6 @@ def spread(values, rounding=round):
     return low if low == high else f"{low}\N{EN DASH}{high}"
 
 
-def duration(microseconds):
-    unit, size = ("µs", 1) if microseconds < 995 else ("ms", 1e3) if microseconds < 995e3 else ("s", 1e6)
-    return f"{two_digits(microseconds / size)}\N{NO-BREAK SPACE}{unit}"
-
-
 def compare(first, second, result):
     """Return the `Ratio` of two trials, or None if one of them has no figures."""
     if not all(result.samples.get(trial.name) and trial.name not in result.problems for trial in (first, second)):
@@ -54,8 +46,17 @@ def lead(row, result):
     return min(ratios) if all(ratios) else None
 
 
-def verdict(met, in_every_round):
-    return "**missed**" if not met else "met" if in_every_round else "met, but not in every round"
+def shown(row, ratio):
+    """Write a ratio as a factor or a share. It is rounded down, so that a near miss does not read as the goal."""
+    return f"{math.floor(round(100 * ratio, 6))}%" if row.is_share else f"{two_digits(ratio, math.floor)}x"
+
+
+def goal_of(row):
+    return f"{row.goal:.0%}" if row.is_share else f"{row.goal:g}x"
+
+
+def verdict(row, ratio):
+    return "**missed**" if ratio.middle < row.goal else "met" if ratio.low >= row.goal else "met, not in every round"
 
 
 class Cells:
@@ -75,35 +76,12 @@ class Cells:
     def comparison(self, row, result):
         trials = [trial for trial in (*row.rivals, *row.beside) if trial.name in result.samples]
         others = "<br>".join(f"{trial.name} {self.figure(trial, result)}" for trial in trials)
-        shown, outcome = "", "unknown"
-        if ratio := lead(row, result):  # It is rounded down, so that a near miss does not read as the goal.
-            shown = f"**{two_digits(ratio.middle, math.floor)}x** ({spread(ratio[1:], math.floor)})"
-            outcome = row.goal and verdict(ratio.middle >= row.goal, ratio.low >= row.goal)
-        goal = f"{row.goal:g}x: {outcome}" if row.goal else ""
-        return [row.title, self.figure(row.ours, result), others, shown, goal]
-
-    def growth(self, row, result):
-        """Return a cell of the matrix: the time at the small size, and how many times as much the large size takes."""
-        small = row.rivals[0]
-        if not (cost := compare(small, row.ours, result)):
-            return self.figure(small if small.name in result.problems else row.ours, result)
-        factor = f"{two_digits(cost.middle, math.ceil)}x"
-        return (
-            f"{duration(median(result.samples[small.name]))}<br>{factor if cost.middle <= LINEAR else f'**{factor}**'}"
-        )
-
-    def matrix(self, table, groups, results):
-        """Return the head and the lines for the features of one table, `served` or `jobs`."""
-        lines = []
-        for name in (name for name in groups if name in table.FEATURES and name in results):
-            found = {row.title: self.growth(row, result) for row, result in measured([name], results)}
-            title, small = table.FEATURES[name].title, table.FEATURES[name].small
-            lines.append([f"{title}: {small:,} and {10 * small:,}", *(found.get(key, "") for key in table.INTERFACES)])
-        return ["Feature; what grows", *table.INTERFACES.values()], lines
-
-
-def round_length(group, seconds):
-    return round(seconds * SHORT, 6) if group in FEATURES else seconds
+        factor, outcome = "", "unknown"
+        if ratio := lead(row, result):
+            factor = f"**{shown(row, ratio.middle)}** ({shown(row, ratio.low)}\N{EN DASH}{shown(row, ratio.high)})"
+            outcome = row.goal and verdict(row, ratio)
+        goal = f"{goal_of(row)}: {outcome}" if row.goal else ""
+        return [row.title, self.figure(row.ours, result), others, factor, goal]
 
 
 def measured(groups, results):
@@ -112,15 +90,12 @@ def measured(groups, results):
     return [(row, result) for row, result in rows if all(t.name in result.samples for t in (row.ours, *row.rivals))]
 
 
-def tables(rows, features=(), results=None):
-    """Return a table of rows that compare, the two tables of the matrix for these features, and their notes."""
-    cells, parts = Cells(), []
-    for head, body in [
-        (COMPARISONS, [cells.comparison(row, result) for row, result in rows]),
-        cells.matrix(served, features, results),
-        cells.matrix(jobs, features, results),
-    ]:
-        if body:
-            parts.append("\n".join(f"| {' | '.join(line)} |" for line in [head, ["---"] * len(head), *body]))
-    parts.append("\n".join(f"{number}. {note}" for note, number in cells.notes.items()))
-    return "\n\n".join(parts).strip()
+def markdown(head, body):
+    return "\n".join(f"| {' | '.join(line)} |" for line in [head, ["---"] * len(head), *body])
+
+
+def table(rows):
+    """Return the table of these pairs of a row and its result, with its notes."""
+    cells = Cells()
+    body = markdown(COMPARISONS, [cells.comparison(row, result) for row, result in rows])
+    return "\n".join([body, "", *(f"{number}. {note}" for note, number in cells.notes.items())]).strip()

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from bench import measures as m
 from bench.driver import HANDSHAKE
 from bench.lab import Setup
-from bench.matrix import cells
-from bench.matrix.process import FEATURES as MATRIX
+from bench.servers.company import UPSTREAMS
 
 MB = 1_000_000
 NAMES = {
@@ -15,7 +14,6 @@ NAMES = {
     "mcp-proxy": "PyPI mcp-proxy",
     "npm-mcp-proxy": "npm mcp-proxy",
     "floor": "a bare protocol",
-    "released": "aifei 0.1.0",
     "aiohttp": "bare aiohttp",
 }
 
@@ -47,7 +45,11 @@ class Row:
     rivals: tuple[Trial, ...]
     goal: float | None = None
     beside: tuple[Trial, ...] = ()
-    is_minor: bool = False  # The page leaves it out of its first table.
+
+    @property
+    def is_share(self):
+        """Whether its rival is a limit, of which it is to reach a share."""
+        return self.goal is not None and self.goal < 1
 
     @property
     def trials(self):
@@ -78,42 +80,35 @@ def versus(title, ours, goal=None, rivals=("mcp",), beside=()):
     return Row(title, ours, ours.by(*rivals), goal, ours.by(*beside))
 
 
-def cells_of(name):
-    """Return a row for each interface of a feature. Its one rival is the same work at a tenth of the size."""
-    feature = MATRIX[name]
-
-    def trial(interface, size):
-        return Trial(Setup(interface, name, size), measure=cells.measure, unit="µs", name=f"{interface} {size}")
-
-    return [Row(each, trial(each, 10 * feature.small), (trial(each, feature.small),)) for each in feature.interfaces]
-
-
 def http_rows():
     plain = wrk(http())
     peers, asgi = plain.by("mcp", "fastmcp"), wrk(http("asgi"), name="asgi")
     bare_asgi = replace(asgi, who="floor", name="a bare ASGI app")
     return [
-        Row("`run_http`, stateless", plain, peers, 12, plain.by("typescript", "floor")),
-        Row("`run_http`, against version 0.1.0", plain, plain.by("released"), 1.5, is_minor=True),
-        Row("`run_http`, with all policies on; the peers with none", wrk(http("policies"), name="policies"), peers, 8),
-        Row("`asgi()` on uvicorn", asgi, peers, 7, (bare_asgi,)),
+        Row("`run_http`, stateless", plain, peers, 12, plain.by("typescript")),
+        Row("`run_http`, with all policies on", wrk(http("policies"), name="policies"), peers, 8),
+        Row("`asgi()` on uvicorn", asgi, (bare_asgi,), 0.75),
     ]
 
 
 def gateway_rows():
-    ours = wrk(http("gateway", **OLD))
+    ours, guarded = wrk(http("gateway", **OLD)), wrk(http("guards", **OLD), name="guards")
+    peers = ours.by("mcp-proxy", "fastmcp")
     return [
-        versus("Gateway with policy on, against Python gateways", ours, 10, ("mcp-proxy", "fastmcp")),
-        versus("Gateway with policy on, against npm gateways", ours, 2, ("npm-mcp-proxy", "supergateway")),
+        Row("Gateway with policy on", ours, peers, 10),
+        Row("Gateway with all guards on", guarded, peers, 8),
+        Row("The same, against policy alone", guarded, (ours,), 0.8),
     ]
 
 
-def client_rows():
-    ours = library(http())
+def company_rows():
+    def row(title, work):
+        crowd = wrk(http("company", 200), work, UPSTREAMS, name=f"{work} of 200 users")
+        return Row(title, crowd, (replace(crowd, setup=http("company", 1), name=f"{work} of one user"),), 0.8)
+
     return [
-        versus("Client over HTTP, 16 in flight", ours, 12, BOTH, ["aiohttp"]),
-        # A call may take 10% longer than one of aiohttp alone.
-        Row("Client over HTTP, against aiohttp alone", ours, ours.by("aiohttp"), 0.91, is_minor=True),
+        row(f"Gateway with 200 users, {UPSTREAMS} upstreams and search", "calls"),
+        row("The same, searching", "searches"),
     ]
 
 
@@ -146,19 +141,23 @@ BOTH, NODE, FULL = ("mcp", "fastmcp"), ("typescript",), stdio("full")
 # fmt: off
 HEADLINE = {
     "http": http_rows(),
-    "session": [versus("`run_http`, in a session", wrk(http(**OLD)), 15, beside=NODE)],
-    "gateway": gateway_rows(),
-    "client": client_rows(),
-    "real-work": [versus("A tool that reads Redis and calls an HTTP API", wrk(http("real"), "echo", 0, "look_up"))],
-    "api": [versus("A tool from an OpenAPI document", wrk(http("api"), "items", 10), rivals=["fastmcp"])],
-    "stdio": [versus("stdio, 32 in flight", piped(stdio()), 20, beside=NODE)],
+    "session": [versus("`run_http`, in a session", wrk(http(**OLD)), 15)],
+    "stdio": [versus("stdio, 32 in flight", piped(stdio()), 48, beside=NODE)],
     "start": [versus("stdio, from process start to first result", Trial(stdio(), measure=m.first_result, unit="ms"), 7,
                      beside=NODE)],
-    "agent": [versus("An agent's turn with 5 tools", library(stdio("tools", 5), job="agent", in_flight=1, unit="ms"), 2,
-                     ["pydantic-ai"])],
+    "client": [versus("Client over HTTP, 16 in flight", library(http()), 0.9, ["aiohttp"], BOTH)],
+    "gateway": gateway_rows(),
+    "company": company_rows(),
 }
 
 EXTRA = {
+    "real-work": [versus("A tool that reads Redis and calls an HTTP API", wrk(http("real"), "echo", 0, "look_up"))],
+    "api": [versus("A tool from an OpenAPI document", wrk(http("api"), "items", 10), rivals=["fastmcp"])],
+    "agent": [versus("An agent's turn with 5 tools", library(stdio("tools", 5), job="agent", in_flight=1, unit="ms"), 2,
+                     ["pydantic-ai"])],
+    "npm-gateways": [versus("Gateway with policy on, against npm gateways", wrk(http("gateway", **OLD)), 2,
+                            ["npm-mcp-proxy", "supergateway"])],
+    "protocol": [versus("`run_http`, against httptools alone", wrk(http()), rivals=["floor"])],
     "workers": [Row("2 workers, with a tool that computes", workers(2), (workers(1),))],
     "tokens": token_rows(),
     "unentered": unentered_rows(),
@@ -186,6 +185,5 @@ EXTRA = {
 }
 # fmt: on
 
-FEATURES = {name: cells_of(name) for name in MATRIX}
-SETS = {"headline": HEADLINE, "features": FEATURES, "extra": EXTRA}
-GROUPS = HEADLINE | FEATURES | EXTRA
+SETS = {"headline": HEADLINE, "extra": EXTRA}
+GROUPS = HEADLINE | EXTRA

@@ -13,7 +13,6 @@ from bench.lab import LOAD, MEASURED, ROOT
 
 PUBLISHED = ROOT / "bench/samples.json"
 ROUNDS, SECONDS = 5, 2.0  # The least that may be published.
-SHORT = 0.075  # A round of the matrix of features takes this share of the others.
 
 
 class Result(msgspec.Struct, omit_defaults=True):

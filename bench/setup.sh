@@ -20,15 +20,6 @@ peers() {
 
 peers_and_aifei() { peers "$1" "$2" -e ".[all]"; }
 
-# The code of version 0.1.0 comes from this repository's history, and gets the same libraries as today's.
-RELEASED=b9905cc
-released() {
-    mkdir -p "$1/source"
-    git archive "$RELEASED" | tar -x -C "$1/source"
-    "${PYTHON:-python3}" -m venv "$1"
-    "$1/bin/python" -m pip install --quiet --disable-pip-version-check -c "$2" "./$1/source"
-}
-
 node_peers() {
     mkdir -p "$1"
     grep -v '^#' "$2" | xargs npm install --prefix "$1" --silent --no-audit --no-fund --no-package-lock --ignore-scripts
@@ -37,9 +28,6 @@ node_peers() {
 once bench peers_and_aifei requirements/bench.txt pyproject.toml
 once bench-proxy peers requirements/bench-proxy.txt
 once bench-tasks peers requirements/bench-tasks.txt
-if git cat-file -e "$RELEASED" 2>/dev/null; then
-    once bench-released released requirements/bench.txt
-fi
 if command -v npm >/dev/null; then
     once bench-node node_peers requirements/bench-node.txt
 fi

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-from collections import deque
 from urllib.parse import urljoin, urlsplit
 
 import httptools
@@ -98,9 +97,8 @@ class Stdio(Wire, asyncio.Protocol):
 
 
 class Http(Wire):
-    async def open(self, url, tls=None, unix_socket=None):
-        self.url, self.idle, self.tasks, self.tls, self.unix_socket = url, [], set(), tls, unix_socket
-        self.pages = deque()
+    async def open(self, url):
+        self.url, self.idle, self.tasks = url, [], set()
         self.headers = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
         self.head = None
         if url.endswith("/sse"):  # the stream's first event names the place to post to
@@ -112,7 +110,7 @@ class Http(Wire):
     def head_for(self, verb):
         url = urlsplit(self.url)
         start = f"{verb} {url.path}{url.query and '?'}{url.query} HTTP/1.1\r\nHost: {url.netloc}\r\n"
-        return (start + "".join(f"{name}: {value}\r\n" for name, value in self.headers.items())).encode()
+        return (start + "".join(f"{name}: {value}\r\n" for name, value in self.headers.items() if value)).encode()
 
     def set_header(self, name, value):
         self.headers[name], self.head = value, None
@@ -129,25 +127,9 @@ class Http(Wire):
 
     async def connect(self, protocol):
         try:
-            if self.unix_socket:
-                await self.loop.create_unix_connection(protocol, self.unix_socket)
-            else:
-                await self.loop.create_connection(protocol, "127.0.0.1", urlsplit(self.url).port, ssl=self.tls)
+            await self.loop.create_connection(protocol, "127.0.0.1", urlsplit(self.url).port)
         except OSError as error:
             self.fail(repr(error))
-
-    def get(self, path):
-        """Return a future of a page. Replies are not told apart, so all that are under way must be for one path."""
-        self.pages.append(id := next(self.ids))
-        self.waiting[id] = future = self.loop.create_future()
-        self.write(f"GET {path} HTTP/1.1\r\nHost: {urlsplit(self.url).netloc}\r\n\r\n".encode())
-        return future
-
-    def receive(self, data):
-        if self.pages:
-            self.waiting.pop(self.pages.popleft()).set_result(data)
-        else:
-            super().receive(data)
 
 
 class Socket(asyncio.Protocol):

@@ -20,11 +20,10 @@ class Work:
     is_right: Callable[[dict], bool]
     reports: int = 0  # How many progress notifications must come first.
     marker: str = ECHOED  # wrk cannot call `is_right`, and looks for this text in every reply.
-    fails: bool = False  # Whether the right reply is an error result.
 
     def check(self, result):
         try:
-            right = bool(result.get("isError")) == self.fails and self.is_right(result)
+            right = not result.get("isError") and self.is_right(result)
         except (LookupError, TypeError):
             right = False
         if not right:
@@ -39,23 +38,6 @@ def call(name, arguments, text, reports=0):
 def echo(size=0, tool="echo"):
     text = "0123456789" * (size // 10) or "hello"
     return call(tool, {"text": text}, text)
-
-
-def failure(name, arguments, text):
-    params = {"name": name, "arguments": arguments}
-    return Work("tools/call", params, lambda result: text in result["content"][0]["text"], fails=True)
-
-
-def read(uri, text):
-    return Work("resources/read", {"uri": uri}, lambda result: result["contents"][0]["text"] == text)
-
-
-def page(path, text):
-    return Work("GET", {"path": path}, lambda result: text.encode() in result["page"])
-
-
-def names(expected):
-    return Work("tools/list", {}, lambda result: [tool["name"] for tool in result["tools"]] == expected)
 
 
 def total(lines):
@@ -90,14 +72,23 @@ def items(count):
     return Work("tools/call", params, lambda result: result["structuredContent"] == table(count), marker=last)
 
 
-def search(count):
-    """Every tool matches two words of this query, and one tool matches all three."""
-    name, arguments = f"tool_{count // 2}", {"query": f"text collection {count // 2}"}
+def calls(upstreams):
+    """Return a call for each upstream of the company's gateway, made as a model makes it after a search."""
+    named = [{"name": f"shop{number}_tool_1", "arguments": {"text": "hello"}} for number in range(upstreams)]
+    return [call("call_tool", arguments, "hello") for arguments in named]
 
-    def is_right(result):
-        return result["structuredContent"]["tools"][0]["name"] == name
 
-    return Work("tools/call", {"name": "search_tools", "arguments": arguments}, is_right, marker=f'"name":"{name}"')
+def searches(upstreams):
+    """Return a search for each upstream. Every tool matches some of its words, and one tool matches all."""
+
+    def search(upstream):
+        def is_right(result):
+            return f"{upstream}_tool_7" in [tool["name"] for tool in result["structuredContent"]["tools"]]
+
+        params = {"name": "search_tools", "arguments": {"query": f"text collection {upstream} tool 7"}}
+        return Work("tools/call", params, is_right, marker='"inputSchema"')
+
+    return [search(f"shop{number}") for number in range(upstreams)]
 
 
 def listing(count):

@@ -1,18 +1,22 @@
--- Arguments: a text that every reply must have, the body before and after the id, and heads that are used in turn.
-local threads, heads, id, marker, before, after = {}, {}, 1000, nil, nil, nil
+-- Arguments: a text that every reply must have, and a file of the requests that are sent in turn. That file has each
+-- request's head and then its body after the id, and a form feed ends each of them.
+local threads, requests, id, marker = {}, {}, 1000000, nil
 wrong, example = 0, ""
 
 function setup(thread) table.insert(threads, thread) end
 
 function init(args)
-  marker, before, after = args[1], args[2], args[3]
-  for place = 4, #args do table.insert(heads, args[place]) end
+  marker = args[1]
+  for head, rest in io.open(args[2], "rb"):read("*a"):gmatch("(.-)\f(.-)\f") do
+    table.insert(requests, {head, rest})
+  end
 end
 
 function request()
   id = id + 1 -- An id may not repeat in a session.
-  local body = before .. id .. after
-  return heads[id % #heads + 1] .. "Content-Length: " .. #body .. "\r\n\r\n" .. body
+  local parts = requests[id % #requests + 1]
+  local body = '{"jsonrpc":"2.0","id":' .. id .. parts[2]
+  return parts[1] .. "Content-Length: " .. #body .. "\r\n\r\n" .. body
 end
 
 function response(status, headers, body)

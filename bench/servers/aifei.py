@@ -64,16 +64,31 @@ def add_the_rest(server):
         return (await ctx.elicit("Which word?", Form)).word
 
 
-def serve_with_workers(count, port):
+def run_command(*arguments):
     from aifei.cli import main
 
-    sys.argv[1:] = ["serve", "bench.servers.computing:server", "--port", port, "--workers", count]
+    sys.argv[1:] = arguments
     main()
+
+
+def company_file(users):
+    import json
+    from pathlib import Path
+
+    from bench.servers import company
+
+    file = Path(os.environ["BENCH_FOLDER"], f"company-{users}", "app.yml")
+    file.parent.mkdir(exist_ok=True)
+    mcp = company.configuration(users, company.UPSTREAMS, os.environ["BENCH_UPSTREAM"])
+    file.write_text(json.dumps({"ai": {"mcp": mcp}}))
+    return str(file)
 
 
 def main(transport, kit, size, port=None):
     if kit == "workers":
-        return serve_with_workers(size, port)
+        return run_command("serve", "bench.servers.computing:server", "--port", port, "--workers", size)
+    if kit == "company":
+        return run_command("serve", company_file(int(size)), "--port", port)
     if kit in KITS:
         server = build(kit, int(size), **({"redis": os.environ["BENCH_REDIS"]} if kit == "redis" else {}))
     else:

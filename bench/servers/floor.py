@@ -14,7 +14,7 @@ encode, decode = msgspec.json.encode, msgspec.json.decode
 encode_lines, decode_lines = msgspec.json.Encoder().encode_lines, msgspec.json.Decoder().decode_lines
 FIELDS = {"text": {"type": "string"}, "limit": {"type": "integer"}, "exact": {"type": "boolean"}}
 SCHEMA = {"type": "object", "properties": FIELDS, "required": ["text"]}
-NAMES = [f"tool_{i}" for i in range(int(size))] if kit == "tools" else ["echo"]
+NAMES = [f"tool_{i}" for i in range(int(size))] if kit == "tools" else ["echo", *["delete"] * (kit == "pair")]
 TOOLS = [{"name": name, "description": "Search one collection for a text.", "inputSchema": SCHEMA} for name in NAMES]
 COMPLETE = {"resultType": "complete"}
 FRESH = {**COMPLETE, "ttlMs": 0, "cacheScope": "private"}
