@@ -151,7 +151,7 @@ async def bounds(run):
         ("unfinished uploads", Greedy.uploads, {"held", "503"}, set()),
         ("unfinished heads", Greedy.heads, {"held", "503"}, set()),
         ("answers of an API", lambda greedy: greedy.answers("api_export"), {"whole"}, set()),
-        ("answers of an upstream", lambda greedy: greedy.answers("far_export", size=size, seconds=3), {"whole"}, set()),
+        ("answers over HTTP", lambda greedy: greedy.answers("http_export", size=size, seconds=3), {"whole"}, set()),
         ("unfinished handshakes", Greedy.handshakes, {"begun"}, set()),
     ]
     async with contextlib.AsyncExitStack() as stack:
@@ -159,11 +159,11 @@ async def bounds(run):
         authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := str(folder / "both.pem"))
         authority.configure_trust(trusting := ssl.create_default_context())
         far = stack.enter_context(Fleet(1, shared=False, limits={"max_unread": 1 << 40})).worker(0)
-        sources = {"api": await _start_api(stack, size, folder), "upstream": f"{far.url}/mcp"}
+        sources = {"api": await _start_api(stack, size, folder), "http": f"{far.url}/mcp"}
         for tls, (what, fill, expected, allowed) in [(tls, case) for tls in (None, trusting) for case in cases]:
             if fill is Greedy.handshakes and not tls:
                 continue
-            with Fleet(1, shared=False, memory_cap=_CAP, limits=limits, tls=tls and pem, **sources) as fleet:
+            with Fleet(1, shared=False, memory_cap=_CAP, limits=limits, tls=tls and pem, sources=sources) as fleet:
                 async with Greedy((worker := fleet.worker(0)).port, tls, bound) as greedy:
                     ends, figures, is_bounded = await _beside(worker, tls, fill(greedy))
                 is_expected = expected <= ends.keys() <= expected | allowed

@@ -8,8 +8,7 @@ import time
 import aiohttp
 import pytest
 
-from aifei.mcp import Client, Limits, Server, SyncContext, TransportError, User
-from aifei.mcp.server.calls import backchannel
+from aifei.mcp import Client, Limits, RpcError, Server, SyncContext, TransportError, User
 from tests.gateway.test_users import ERAS
 from tests.support import serving, until
 
@@ -68,9 +67,8 @@ async def test_an_answer_reaches_an_upstream_that_the_next_call_waits_for():
 
 
 @pytest.mark.parametrize("era", ERAS)
-async def test_a_question_on_the_only_thread_gives_way_to_another_user(era, monkeypatch):
-    monkeypatch.setattr(backchannel, "_GIVE_WAY_AFTER", 0.05)
-    server, asked, answer = Server(max_concurrency=1), asyncio.Event(), asyncio.Event()
+async def test_a_question_on_the_only_thread_gives_way_to_another_user(era):
+    server, asked, answer = Server(max_concurrency=1, timeout=4), asyncio.Event(), asyncio.Event()
     server.tool(lambda: "rows", name="query")
 
     @server.tool
@@ -88,6 +86,26 @@ async def test_a_question_on_the_only_thread_gives_way_to_another_user(era, monk
         assert (await ada.call_tool("query")).text == "rows"
         answer.set()
         assert "withdrawn" in (await deleting).text
+
+
+async def test_no_question_is_asked_on_the_only_thread_while_another_user_waits():
+    server, began, go, questions = Server(max_concurrency=1), threading.Event(), threading.Event(), []
+    server.tool(lambda: "rows", name="query", task=True)
+
+    @server.tool
+    def delete(ctx: SyncContext):
+        began.set()
+        go.wait()
+        return ctx.elicit("Delete it?")
+
+    bob = Client.local(server, user=User("bob"), on_elicit=questions.append)
+    async with server, bob, Client.local(server, user=User("ada")) as ada:
+        deleting = asyncio.create_task(bob.call_tool("delete"))
+        await until(began.is_set)
+        query = await ada.start_tool("query")
+        go.set()
+        assert (await query.result()).text == "rows"
+        assert "withdrawn" in (await deleting).text and not questions
 
 
 async def test_a_task_that_waits_for_a_place_has_its_id_and_can_be_cancelled():
@@ -178,6 +196,21 @@ async def test_a_task_ends_when_the_client_that_waits_for_it_closes(cancels):
                 call.cancel()
         await asyncio.gather(call, return_exceptions=True)
         await ended.wait()
+
+
+async def test_a_task_ends_when_nobody_polls_it():
+    server, _, ended = endless(limits=Limits(session_idle=1))
+    async with server, Client.local(server) as client, Client.local(server, user=User("eve")) as eve:
+        task = await client.start_tool("forever")
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(task.result(), 2)
+        assert not ended.is_set()
+        while not ended.is_set():  # Another user's polls do not keep it.
+            with pytest.raises(RpcError, match="unknown"):
+                await eve.task(task.id).status()
+            await asyncio.sleep(0.05)
+        with pytest.raises(RpcError, match="nobody polled it"):
+            await task.result()
 
 
 async def test_a_call_ends_with_the_session_of_a_client_that_has_gone():

@@ -106,7 +106,37 @@ def build(journal=os.devnull, **options):
     return server
 
 
-def main(port=None, memory_cap=None, conformance=False, limits=None, tls=None, api=None, upstream=None, **options):
+def add_source(server, kind, place):
+    """Give a server one more source of `export`, with its kind as the prefix."""
+    if kind == "api":
+        server.add_api(place, prefix=kind)
+    elif kind == "app":
+        server.add_api(exporting_app(), prefix=kind)
+    elif kind == "mounted":
+        server.mount(build(), prefix=kind)
+    elif kind == "local":
+        server.mount(Client.local(build()), prefix=kind)
+    elif kind == "stdio":
+        server.mount(Client.stdio(*place, cwd=os.getcwd()), prefix=kind, shared=True)
+    else:
+        server.mount(getattr(Client, kind)(place), prefix=kind)
+
+
+def exporting_app():
+    from fastapi import FastAPI
+    from fastapi.responses import PlainTextResponse
+
+    app = FastAPI()
+
+    @app.get("/export", operation_id="export", response_class=PlainTextResponse)
+    async def export(size: int, seconds: float = 0):
+        await asyncio.sleep(seconds)
+        return "x" * size
+
+    return app
+
+
+def main(port=None, memory_cap=None, conformance=False, limits=None, tls=None, sources=None, **options):
     if memory_cap:
         resource.setrlimit(resource.RLIMIT_DATA, (memory_cap, memory_cap))
     if conformance:
@@ -116,10 +146,8 @@ def main(port=None, memory_cap=None, conformance=False, limits=None, tls=None, a
     server = make(limits=Limits(**limits or {}), **options)
     if conformance:  # the suite has one worker add this tool, then wants the same list from all
         server.tool(lambda: "New.", name="added_later", description="For the suite.")
-    if api:
-        server.add_api(api, prefix="api")
-    if upstream:
-        server.mount(Client.http(upstream), prefix="far")
+    for kind, place in (sources or {}).items():
+        add_source(server, kind, place)
     server.run_http(port=port, sse_path="/sse", tls=tls) if port else server.run()
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from ....concurrency import settle, spawn
+from ....concurrency import spawn
 from ....functions import to_json
 from ...protocol import messages, types
 from ...protocol.errors import INVALID_PARAMS, RpcError, ToolError
@@ -15,8 +15,6 @@ from ..core.exchange import DetachedCall, Exchange
 from ..core.session import Session
 
 T = TypeVar("T")
-
-_GIVE_WAY_AFTER = 5  # Seconds for which an open question may keep another person's call from the only thread.
 
 
 class Backchannel:
@@ -144,8 +142,9 @@ class Backchannel:
         exchange.state.asked = exchange.live.state.asked = True
         answer = self.loop.create_future()
         self._awaited |= {answer}
-        giving_way = spawn(self._give_way(answer)) if exchange.keeps_permits else None
         try:
+            if exchange.keeps_permits:
+                self._give_way(answer)
             with exchange.waiting_for_answer():
                 if session:
                     result = await self._ask_in_session(session, method, params, answer)
@@ -155,8 +154,7 @@ class Backchannel:
                     raise RuntimeError("A stateless client can be asked only from a tool, a prompt or a resource.")
         finally:
             self._awaited -= {answer}
-            if giving_way:
-                giving_way.cancel()
+            answer.cancel()
             await self.take_permits_back()
         await exchange.state.confirm_rights()  # Minutes may have passed since the call was admitted.
         if not isinstance(result, dict):
@@ -171,13 +169,15 @@ class Backchannel:
             for permit in self.exchange.permits:
                 await permit.acquire_again(at_once=is_relayed)
 
-    async def _give_way(self, answer: asyncio.Future[Any]) -> None:
-        """Withdraw a question that keeps others waiting, because its function cannot lend its thread."""
-        while not any(permit.is_wanted() for permit in self.exchange.permits):
-            await asyncio.sleep(0.25)
-        await asyncio.sleep(_GIVE_WAY_AFTER)
-        problem = "The question was withdrawn, since other calls were waiting for the only thread (max_concurrency)."
-        settle(answer, error=ToolError(problem))
+    def _give_way(self, answer: asyncio.Future[Any]) -> None:
+        """Have a question withdrawn once it would keep others waiting. Raises `ToolError` if some wait already.
+
+        Its function cannot lend the only thread: another call would run in the middle of its transaction.
+        """
+        for permit in self.exchange.permits:
+            permit.give_way(answer)
+        if answer.done():
+            answer.result()
 
     async def _ask_in_call(
         self, call: DetachedCall, method: str, params: dict[str, Any], key: str | None, answer: asyncio.Future[Any]

@@ -64,6 +64,7 @@ class _Task:
         self.size = 0
         self.delivered = False
         self.expires = time.monotonic() + ttl
+        self.polled_at = time.monotonic()  # When its owner last asked any worker about it.
         self.stopped: Result = {"status": "cancelled"}  # How it ends if its handler is cancelled.
         self.saving = asyncio.Lock()  # An older view must not overtake a newer one.
         self._last: Result = {}
@@ -117,6 +118,7 @@ class Tasks(Service):
         self._waiting_for_room: set[_Task] = set()
         self._results = Results(cluster, budgets.task_results)
         cluster.topics["delivered"] = self._hear_of_delivery
+        cluster.topics["polled"] = self._hear_of_poll
         cluster.on_joining.append(self._save_again)
         cluster.on_new_term.append(self._check_all)
 
@@ -162,7 +164,7 @@ class Tasks(Service):
             raise
         call.outlive_request(budgets.uploads)
         spawn(self._keep(task, place), contextvars.Context())
-        return _paced(view) | {"resultType": "task"}
+        return self._paced(view) | {"resultType": "task"}
 
     def _check_all(self) -> None:
         """Look at each task's record, since a client may have been told of its failure while the lease was gone."""
@@ -189,6 +191,7 @@ class Tasks(Service):
             async with asyncio.timeout(task.expires - time.monotonic()):
                 while True:
                     call.changed.clear()
+                    self._end_if_abandoned(task)
                     try:
                         if recorded := await self._record(task):
                             return
@@ -197,8 +200,9 @@ class Tasks(Service):
                     except Exception:
                         _log.exception("Recording a task failed")
                     await asyncio.sleep(0.02)  # A burst of progress reports is one write.
+                    pause = min(5 if self._is_undisturbed(task) else 0.25, self._limits.session_idle / 4)
                     with contextlib.suppress(TimeoutError):
-                        async with asyncio.timeout(5 if self._is_undisturbed(task) else 0.25):
+                        async with asyncio.timeout(pause):
                             await call.changed.wait()
         except TimeoutError:
             with contextlib.suppress(RpcError):
@@ -210,6 +214,13 @@ class Tasks(Service):
                 self._results.add(task.id, task.account, task.room, task.expires, delivered=task.delivered)
             else:
                 task.room.release()
+            call.cancel()
+
+    def _end_if_abandoned(self, task: _Task) -> None:
+        """Cancel a task that nobody polls. A client may come back on any connection, so only time says it has gone."""
+        idle, call = self._limits.session_idle, task.call
+        if time.monotonic() - task.polled_at > idle and not (call.cancelled or call.task.done()):
+            task.stopped = _failed(f"The task was ended, since nobody polled it for {idle:g} s (Limits.session_idle).")
             call.cancel()
 
     async def _record(self, task: _Task) -> bool:
@@ -246,8 +257,10 @@ class Tasks(Service):
         id, cluster = exchange.params.task_id, self._cluster
         self.require(exchange)
         task = self._running.get(id)
-        if task and task.owner == exchange.owner and cluster.leased(task.term):
-            return task.view(), task.tool
+        if task and task.owner == exchange.owner:
+            self._note_poll(id)
+            if cluster.leased(task.term):
+                return task.view(), task.tool
         worker = cluster.holder(id)
         # This is asked first, because the worker may finish the task and leave.
         alive = task is not None or (worker is not None and await cluster.alive(worker))
@@ -257,6 +270,8 @@ class Tasks(Service):
         tool = msgspec.json.decode(record.get("tool", b"[]"), type=list[str])
         members = messages.members(record.get("final") or record["view"])
         view: Result = {name: raw if name == "result" else msgspec.json.decode(raw) for name, raw in members.items()}
+        if view["status"] in _UNFINISHED and alive and worker:
+            cluster.hint(worker, "polled", id)
         if view["status"] in _UNFINISHED and not alive:
             final = {name: value for name, value in view.items() if name != "inputRequests"}
             final |= _failed("The worker that ran this task has died.") | {"lastUpdatedAt": _now()}
@@ -276,7 +291,19 @@ class Tasks(Service):
                 self._cluster.hint(worker, "delivered", id)
             else:
                 self._note_delivery(id)
-        return _paced(view)
+        return self._paced(view)
+
+    def _paced(self, view: Result) -> Result:
+        """Short tasks are polled soon, long ones once a second, and all before they would count as abandoned."""
+        age = time.time() - datetime.datetime.fromisoformat(view["createdAt"]).timestamp()
+        return view | {"pollIntervalMs": int(min(max(min(age, self._limits.session_idle) * 250, 10), 1000))}
+
+    def _note_poll(self, id: str) -> None:
+        if task := self._running.get(id):
+            task.polled_at = time.monotonic()
+
+    async def _hear_of_poll(self, id: str, emit: Emit) -> None:
+        self._note_poll(id)
 
     def _note_delivery(self, id: str) -> None:
         if task := self._running.get(id):
@@ -325,9 +352,3 @@ class Tasks(Service):
     async def close(self) -> None:
         """Stop counting the results on record. Those on Redis stay for the other workers."""
         self._results.clear()
-
-
-def _paced(view: Result) -> Result:
-    """Short tasks are polled soon, long ones once a second."""
-    age = time.time() - datetime.datetime.fromisoformat(view["createdAt"]).timestamp()
-    return view | {"pollIntervalMs": int(min(max(age * 250, 10), 1000))}

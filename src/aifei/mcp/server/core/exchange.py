@@ -45,8 +45,8 @@ class Permit(Deadline, Protocol):
     async def acquire_again(self, *, at_once: bool) -> None:
         """Get the permit back, unless another question is still open. With `at_once`, even if that passes the limit."""
 
-    def is_wanted(self) -> bool:
-        """Tell whether a call that may be another person's is waiting under this limit."""
+    def give_way(self, answer: asyncio.Future[Any]) -> None:
+        """Fail the wait for this answer as soon as a call that may be another person's waits under this limit."""
 
 
 class DetachedCall(Protocol):

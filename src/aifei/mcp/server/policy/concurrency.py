@@ -4,10 +4,13 @@ import asyncio
 import weakref
 from typing import Any
 
-from ....concurrency import Account, FairQueue, Threads
+from ....concurrency import Account, FairQueue, Threads, settle
+from ...protocol.errors import ToolError
 from ..catalog.entry import Entry
 from ..core.exchange import Exchange, Result, replace
 from ..core.methods import Handler
+
+_WITHDRAWN = "The question was withdrawn, since another user's call needs the only thread (max_concurrency). Try again."
 
 
 class _FairSemaphore:
@@ -16,6 +19,7 @@ class _FairSemaphore:
     def __init__(self, limit: int) -> None:
         self._limit, self._held = limit, 0
         self._waiting = FairQueue[asyncio.Future[None]]()
+        self._asking: dict[asyncio.Future[Any], Exchange] = {}  # The open questions of calls that keep their permits.
         # A cancelled plain function goes on in its thread. With threads of its own, the limit holds for that one too.
         self._threads = Threads(limit, lends_places=limit > 1, by_user=False)
 
@@ -44,6 +48,7 @@ class _FairSemaphore:
             return
         turn = asyncio.get_running_loop().create_future()
         self._waiting.add(account, turn, first=has_begun)
+        self._withdraw_questions()
         try:
             await turn
         except BaseException:
@@ -55,7 +60,18 @@ class _FairSemaphore:
         """Take a permit even if none is free. No call starts until there is room again."""
         self._held += 1
 
-    def others_wait(self, exchange: Exchange) -> bool:
+    def give_way(self, answer: asyncio.Future[Any], exchange: Exchange) -> None:
+        """Fail the wait for an answer as soon as another person's call waits for a permit."""
+        self._asking[answer] = exchange
+        answer.add_done_callback(self._asking.pop)
+        self._withdraw_questions()
+
+    def _withdraw_questions(self) -> None:
+        for answer, exchange in self._asking.items():
+            if self._others_wait(exchange):
+                settle(answer, error=ToolError(_WITHDRAWN))
+
+    def _others_wait(self, exchange: Exchange) -> bool:
         """Tell whether a call is waiting that may be another person's. Over HTTP, any caller with no user may be."""
         is_unknown = exchange.account is None and exchange.request is not None
         return any(is_unknown or other != exchange.account for line in self._waiting.lines.values() for other in line)
@@ -86,8 +102,8 @@ class _Permit:
     def resume(self) -> None:
         self._questions -= 1
 
-    def is_wanted(self) -> bool:
-        return self._semaphore.others_wait(self._exchange)
+    def give_way(self, answer: asyncio.Future[Any]) -> None:
+        self._semaphore.give_way(answer, self._exchange)
 
     async def acquire_again(self, *, at_once: bool) -> None:
         self._acquiring = self._acquiring or asyncio.Lock()
