@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import json
 import re
+import subprocess
+import sys
 from typing import Literal
 
 import pytest
@@ -192,6 +194,53 @@ async def test_a_script_is_bounded_and_the_next_one_runs(connect, limits, code, 
     assert result.is_error and problem in result.text
     assert shop.waiting == 0 and len(shop.ran) <= 3
     assert (await run("1 + 1")).text == "2"
+
+
+@pytest.mark.parametrize(
+    ("limits", "code", "line"),
+    [
+        ({"script_timeout": 2}, "x = 'é' * 2\nawait wait()\nx", "Line 2: await wait()"),
+        ({"script_timeout": 2}, "import time\n\nfor _ in 'a':\n    time.sleep(500)", "Line 4: time.sleep(500)"),
+        ({"script_timeout": 2}, "import asyncio\nawait asyncio.sleep(500)", "Line 2: await asyncio.sleep(500)"),
+        ({"script_compute": 0.1}, "1\nawait list_orders()\nwhile True: pass", "After line 2: await list_orders()"),
+        (
+            {"script_timeout": 2, "script_compute": 500, "max_scripts": 1},
+            "await list_orders()\nwhile True: pass",
+            "After line 1: await list_orders()",
+        ),
+        ({}, "a = [1]\ndel a[0]", "Line 2: del a[0]"),
+    ],
+)
+async def test_a_script_that_is_stopped_gives_its_line(connect, limits, code, line):
+    result = await (await connect(Shop(limits=Limits(**limits)).server))(code)
+    assert result.is_error and line in result.text.splitlines()
+
+
+async def test_a_function_is_a_value_and_sleeps_end(connect):
+    run = await connect(Shop().server)
+    result = await run(
+        "import asyncio, time\nget = get_customer\ntime.sleep(0.001)\n"
+        "await asyncio.gather(get(id=1), asyncio.sleep(0.001, 'slept'), asyncio.sleep(0))"
+    )
+    assert result.text == '[{"name":"c1"},"slept",null]'
+
+
+async def test_scripts_are_still_checked_after_many_others(connect):
+    run = await connect(Shop().server)
+    for number in range(220):
+        assert (await run(f"value: int = {number}\nawait get_customer(id=1)\nvalue")).text == str(number)
+        assert "not defined" in (await run("await get_customer(id=value)")).text
+
+
+@pytest.mark.parametrize("ending", ["client.close()", "pass"])
+def test_a_program_with_scripts_exits_cleanly(ending):
+    program = (
+        "from aifei.mcp import Server, SyncClient\n"
+        "client = SyncClient.local(Server(code=True))\n"
+        f"print(client.call_tool('run_code', {{'code': '1 + 1'}}).text)\n{ending}"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=100)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "2\n", "")
 
 
 async def test_calls_end_with_their_script(connect):

@@ -13,7 +13,8 @@ from ...catalog.results import tool_result
 from ...core.errors import as_rpc_error
 from ...core.exchange import Exchange, Result, replace
 from ...limits import Limits
-from .sandbox import Printed, Sandbox
+from .sandbox import Sandbox
+from .script import Script
 from .signatures import STUB_IMPORTS, argument_names, signature
 from .values import Exporter, value_of
 
@@ -66,32 +67,32 @@ class Run:
 
     async def result(self, sandbox: Sandbox, code: str) -> Result:
         """Run the script, and return the result of `run_code`."""
-        printed, failed = Printed(), False
+        stubs = "\n".join([STUB_IMPORTS, *(signature(tool, for_checker=True) for tool in self._tools.values())])
+        script = Script(code, stubs, {name: self._function(name, tool) for name, tool in self._tools.items()})
+        failed = False
         media: list[types.Content] = []
         try:
-            value = self._exporter.plain(await self._value(sandbox, code, printed), media)
+            value = self._exporter.plain(await self._value(sandbox, script), media)
             texts = [value if isinstance(value, str) else to_json(value).decode()]
-            if value is None and str(printed):
+            if value is None and script.printed:
                 texts = []
         except ToolError as error:
             texts, media, failed = [str(error)], [], True
         if failed or any(call.task.cancelled() for call in self._calls):
             texts.append("\n".join(["Its calls:", *map(str, self._calls)]) if self._calls else "No tool was called.")
         content: list[types.Content] = [
-            types.TextContent(text) for text in filter(None, [str(printed).rstrip("\n"), *texts])
+            types.TextContent(text) for text in filter(None, [script.printed.rstrip("\n"), *texts])
         ]
         return tool_result(types.ToolResult([*content, *media], is_error=failed), self._exchange.version)
 
-    async def _value(self, sandbox: Sandbox, code: str, printed: Printed) -> Any:
-        stubs = "\n".join([STUB_IMPORTS, *(signature(tool, for_checker=True) for tool in self._tools.values())])
-        functions = {name: self._function(name, tool) for name, tool in self._tools.items()}
+    async def _value(self, sandbox: Sandbox, script: Script) -> Any:
         try:
             async with self._deadline.timeout:
-                return await sandbox.run(code, stubs, functions, printed)
+                return await sandbox.run(script)
         except TimeoutError:
             self._exchange.record.outcome = "timeout"
-            seconds = self._limits.script_timeout
-            raise ToolError(f"The script did not finish within {seconds:g} s (Limits.script_timeout).") from None
+            problem = f"The script did not finish within {self._limits.script_timeout:g} s (Limits.script_timeout)."
+            raise ToolError("\n".join([problem, *script.last_line()])) from None
         finally:
             self._deadline.is_running = False
             if running := [call.task for call in self._calls if not call.task.done()]:

@@ -1,24 +1,17 @@
-"""The processes in which scripts run. This is the only module that uses `pydantic-monty`."""
+"""The pool of processes in which scripts are checked and run, and what a script's failure says."""
 
 import asyncio
-import atexit
 import contextlib
-import contextvars
-import math
-import time
-from collections.abc import Awaitable, Callable
-from typing import Any, Self
+import os
+import re
+from concurrent.futures import Future
+from typing import Any
 
-from .....concurrency import spawn
 from ....protocol.errors import ToolError
-from ...core.lifecycle import Loop, Service
+from ...core.lifecycle import Service
 from ...limits import Limits
-from .signatures import STUB_IMPORTS
-
-try:
-    import pydantic_monty as monty
-except ImportError:
-    raise ImportError('Scripts need the extra "code". In a clone, run: pip install ".[code]"') from None
+from .processes import Process, monty
+from .script import Script
 
 LACKS = (
     "The sandbox has no files, network, environment, `yield`, `del`, or asyncio beyond gather (without keywords) and"
@@ -26,139 +19,129 @@ LACKS = (
     " functools, hashlib, itertools, json, math, random, re, statistics, time and typing."
 )
 
-Functions = dict[str, Callable[..., Awaitable[Any]]]
-
-# The checker keeps what it has loaded for these until the session ends. The script defines a function and runs nothing.
-_SAMPLE_STUBS = f"""{STUB_IMPORTS}
-_Row = TypedDict("_Row", {{"id": int, "name": NotRequired[str], "more": dict[str, Any]}})
-async def sample_rows(*, name: str, ids: Sequence[int] = ..., like: Mapping[str, Any] = ...) -> list[_Row]: ...
-"""
-_SAMPLE_SCRIPT = """
-async def _sample():
-    rows = [row for row in await sample_rows(name="a", ids=[1], like={"a": 1.0}) if row["name"].lower()]
-    print(sum(row["id"] for row in rows) > len(rows), f"{rows[0]['more']['a']}", rows[0].get("name"))
-"""
-
-_MOST_PRINTED = 1024 * 1024
 _MOST_REPORTED = 3000
 _STEPS_OF_A_CALL = 4  # Monty counts each time that it turns to us: for a name, for a call, and for its result.
-
-# A thread of Monty's wakes the event loop, and then needs the interpreter once more. If that has begun to exit
-# meanwhile, the process aborts. Monty 1.7 offers no way to wait for its threads, so this gives them time.
-atexit.register(time.sleep, 0.1)
-
-
-class Printed:
-    """What a script has printed."""
-
-    def __init__(self) -> None:
-        self.collector = monty.CollectString(_MOST_PRINTED)
-
-    def __str__(self) -> str:
-        return self.collector.output
+_MOST_IDLE_CHECKERS = 2
+_MOST_CHECKS = 200  # A checker keeps a little of each script, so it is replaced after so many, or so much text.
+_MOST_CHECKED_CHARS = 1_000_000
+# Monty has no call that only checks. This raises ValueError, so nothing runs, and no later check sees the script.
+_STOP = "''.index('stop')"
 
 
-class _Session:
-    """One process, for one script."""
+class _Checker:
+    """A process that checks one script after another, because a session's first check takes 30 times as long."""
 
-    def __init__(self, pool: monty.AsyncMonty, limits: Limits) -> None:
-        self._modules: dict[str, Any] = {}  # Monty reads this at the first import, so it can be filled later.
-        self._monty = pool.checkout(
+    def __init__(self, pool: monty.Monty, limits: Limits) -> None:
+        self._modules: dict[str, Any] = {}  # Monty reads this at each import.
+        self._checks = self._chars = 0
+        self._is_sound = True
+        session = pool.checkout(
             script_name="script",
             type_check=True,
-            type_check_stubs=_SAMPLE_STUBS,
             type_check_format="concise",
             external_modules=self._modules,
-            os_policy={"sleep_system_max": math.inf},
-            limits={
-                "max_feed_duration_secs": limits.script_compute,
-                "max_memory": int(limits.script_memory),
-                "max_suspensions": 1000 + _STEPS_OF_A_CALL * int(limits.max_script_calls),
-            },
+            limits={"max_memory": int(limits.script_memory)},
         )
+        self.process = Process(session)
 
-    async def open(self) -> Self:
-        """Take a process, and have its checker load Python's own types, which takes longer than most scripts."""
-        await self._monty.__aenter__()
+    @property
+    def is_reusable(self) -> bool:
+        return self._is_sound and self._checks < _MOST_CHECKS and self._chars < _MOST_CHECKED_CHARS
+
+    def warm_up(self) -> None:
+        """Have it load Python's own types."""
+        self.process.begin(self.process.session.feed_run, _STOP)
+
+    async def check(self, script: Script) -> None:
+        """Raise `ToolError` if a script does not fit its stubs, or cannot be compiled."""
+        self._checks, self._chars = self._checks + 1, self._chars + len(script.code) + len(script.stubs)
+        self._is_sound = False
+        module = f"tools_{os.urandom(16).hex()}"  # No script can name the stubs of another user's.
+        self._modules.clear()
+        self._modules[module] = monty.ExternalModule({}, stubs=script.stubs)
+        imports = f"; from {module} import {', '.join(script.functions)}" if script.functions else ""
         try:
-            await self._monty.feed_run(_SAMPLE_SCRIPT)
-        except BaseException:
-            await self.close()
-            raise
-        return self
-
-    async def run(self, code: str, stubs: str, functions: Functions, printed: Printed) -> Any:
-        """Run the script. The import is a step of its own, so that the script's lines keep their numbers."""
-        if functions:
-            self._modules["tools"] = monty.ExternalModule(functions, stubs=stubs)
-            await self._monty.feed_run(f"from tools import {', '.join(functions)}")
-        return await self._monty.feed_run(code, print_callback=printed.collector)
-
-    async def close(self) -> None:
-        """Give the process back."""
-        await self._monty.__aexit__(None, None, None)
+            await self.process.run(self.process.session.feed_run, f"{_STOP}{imports}\n{script.code}")
+        except monty.MontyTypingError as error:
+            self._is_sound = True
+            problems = re.sub(r"(?m)(?<=^script:)\d+", lambda line: str(int(line[0]) - 1), error.display().strip())
+            raise ToolError(f"The script did not pass its check:\n{_cut(problems)}") from None
+        except monty.MontyError as error:
+            self._is_sound = type(error.exception()) is ValueError
+            if not self._is_sound:
+                raise ToolError(_described(error, script, added_lines=1)) from None
 
 
 class Sandbox(Service):
-    """A pool with a process for each script that may run at once, and one that is made ready for the next script."""
+    """A pool with a process for each script that may run at once. Each script runs in a session of its own."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._pool: monty.AsyncMonty | None = None
-        self._opening = asyncio.Lock()
-        self._next: asyncio.Task[_Session] | None = None
+        self._pool: monty.Monty | None = None
+        self._idle: list[_Checker] = []
+        self._closing: list[Future[None]] = []
+
+    def _open_pool(self) -> monty.Monty:
+        if self._pool is None:
+            most = int(self._limits.max_scripts) + _MOST_IDLE_CHECKERS
+            self._pool = monty.Monty(min_processes=2, max_processes=most).__enter__()
+        return self._pool
 
     async def start(self) -> None:
-        """Get ready for the first script."""
-        self._next = self._next or spawn(self._open(), contextvars.Context())
-
-    async def _open(self, after: _Session | None = None) -> _Session:
-        if after:
-            await after.close()
-        async with self._opening:
-            if self._pool is None:
-                self._pool = await monty.AsyncMonty(max_processes=int(self._limits.max_scripts) + 1).__aenter__()
-        return await _Session(self._pool, self._limits).open()
-
-    def leave(self, loop: Loop) -> None:
-        """Forget what belongs to a loop. The pool belongs to none, and ends the process of a forgotten session."""
-        self._opening, self._next = asyncio.Lock(), None
+        """Get ready for the next script."""
+        if not self._idle:
+            self._idle.append(checker := _Checker(self._open_pool(), self._limits))
+            checker.warm_up()
 
     async def close(self) -> None:
-        """End the processes."""
-        ready, self._next = self._next, None
-        if ready:
-            with contextlib.suppress(Exception):  # It has been logged.
-                await (await ready).close()
+        """End the processes and their threads."""
         pool, self._pool = self._pool, None
+        while self._idle:
+            self._release(self._idle.pop().process)
+        await asyncio.gather(*map(asyncio.wrap_future, self._closing), return_exceptions=True)
         if pool:
-            await pool.__aexit__(None, None, None)
+            pool.__exit__(None, None, None)
 
-    async def run(self, code: str, stubs: str, functions: Functions, printed: Printed) -> Any:
-        """Check a script against `stubs`, run it, and return its last expression. Raises `ToolError`.
+    def _release(self, process: Process) -> None:
+        with contextlib.suppress(RuntimeError):  # The interpreter is exiting, and has joined the thread.
+            self._closing = [*(each for each in self._closing if not each.done()), process.close()]
 
-        Cancelling this ends the script's process, but not the calls of `functions` that it has begun.
+    async def run(self, script: Script) -> Any:
+        """Check a script, run it, and return its last expression. Raises `ToolError`.
+
+        Cancelling this ends the script and the calls of its functions.
         """
-        ready, self._next = self._next, None
-        session = await (ready or self._open())
+        await self._check(script)
+        limits: monty.ResourceLimits = {
+            "max_feed_duration_secs": self._limits.script_compute,
+            "max_memory": int(self._limits.script_memory),
+            "max_suspensions": 1000 + _STEPS_OF_A_CALL * int(self._limits.max_script_calls),
+        }
+        process = Process(self._open_pool().checkout(limits=limits, os_policy={"sleep": "call_host"}))
         try:
-            return await session.run(code, stubs, functions, printed)
+            return await script.run(process)
         except monty.MontyError as error:
-            raise ToolError(_described(error)) from None
+            raise ToolError(_described(error, script)) from None
         finally:
-            if self._pool and not self._next:  # The caller need not wait while the process is cleared.
-                self._next = spawn(self._open(after=session), contextvars.Context())
+            self._release(process)
+
+    async def _check(self, script: Script) -> None:
+        checker = self._idle.pop() if self._idle else _Checker(self._open_pool(), self._limits)
+        try:
+            await checker.check(script)
+        finally:
+            if checker.is_reusable and self._pool and len(self._idle) < _MOST_IDLE_CHECKERS:
+                self._idle.append(checker)
             else:
-                await session.close()
+                self._release(checker.process)
 
 
-def _described(error: monty.MontyError) -> str:
-    if isinstance(error, monty.MontyTypingError):
-        return f"The script did not pass its check:\n{_cut(error.display().strip())}"
+def _described(error: monty.MontyError, script: Script, added_lines: int = 0) -> str:
     if isinstance(error, (monty.MontyRuntimeError, monty.MontySyntaxError)):
-        lines = [f"Line {frame.line}: {(frame.source_line or '').strip()[:200]}" for frame in error.traceback()]
-        return "\n".join(["The script failed.", *lines[-3:], _cut(error.display("type-msg"))])
-    return f"The script was ended: {_cut(str(error))}"
+        frames = error.traceback()[-3:]
+        lines = [f"Line {frame.line - added_lines}: {(frame.source_line or '').strip()[:200]}" for frame in frames]
+        return "\n".join(["The script failed.", *(lines or script.last_line()), _cut(error.display("type-msg"))])
+    return "\n".join([f"The script was ended: {_cut(str(error))}", *script.last_line()])
 
 
 def _cut(text: str) -> str:
