@@ -225,6 +225,15 @@ async def test_a_function_is_a_value_and_sleeps_end(connect):
     assert result.text == '[{"name":"c1"},"slept",null]'
 
 
+async def test_a_scripts_own_functions_run_at_once(connect):
+    shop = Shop()
+    code = "import asyncio\nasync def both(id):\n    await get_customer(id=id)\n    return await wait()\n"
+    running = asyncio.create_task((await connect(shop.server))(f"{code}await asyncio.gather(both(1), both(2))"))
+    await until(lambda: shop.waiting == 2)
+    shop.go.set()
+    assert (await running).text == "[true,true]"
+
+
 async def test_scripts_are_still_checked_after_many_others(connect):
     run = await connect(Shop().server)
     for number in range(220):
