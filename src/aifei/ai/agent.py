@@ -277,14 +277,14 @@ class Agent(Generic[OutputT]):
             events.failures.extend(offer.failures)
             await events.send(*offer.failures)
             selection = self._selections.of(offer.tools, asking.models)
-            keeping = Keeping(conversation, selection, asking.models, self.max_result_chars, self.max_media_bytes)
-            if run_tools:
-                keeping.begin()
+            sizes = self.max_result_chars, self.max_media_bytes
+            keeping = Keeping(conversation, selection, asking.models, *sizes, run_tools)
+            keeping.begin()
             system = Message("system", "\n\n".join(filter(None, offer.sections)))
             misses = self.max_retries or model.max_retries
             turn = Turn(
                 record,
-                Window(system, record.history, self.session_window_size),
+                Window(system, record.history, self.session_window_size, keeping.reader),
                 offer,
                 asking,
                 keeping,

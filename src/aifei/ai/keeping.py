@@ -18,7 +18,11 @@ _CHARS_PER_TOKEN = 3
 class Keeping:
     """Makes the messages of one turn's results. The turn gets `read_result` once there is something to read.
 
-    A result is kept if it has more than `max_chars` characters, or would fill over half of a model's context.
+    A result is kept if it has more than `max_chars` characters, or would fill over half of a model's context. One
+    that only a request cuts is whole among the messages, and is read under its call's id.
+
+    Attributes:
+        reader: The name that `read_result` has or will get, or None if the turn cannot have it.
     """
 
     def __init__(
@@ -28,12 +32,14 @@ class Keeping:
         models: Sequence[ModelSettings],
         max_chars: int,
         max_media_bytes: int,
+        run_tools: bool,
     ) -> None:
-        self._kept, self._selection = conversation.kept, selection
+        self._conversation, self._kept, self._selection = conversation, conversation.kept, selection
         self._max_chars, self._max_media_bytes = max_chars, max_media_bytes
         halves = [model.context_length * _CHARS_PER_TOKEN // 2 for model in models if model.context_length]
         self._limit = min([max_chars, *halves])
-        self._has_room = all(selection.has_room(model) for model in models)
+        has_room = all(selection.has_room(model) for model in models)
+        self.reader = selection.free_name("read_result") if run_tools and has_room else None
 
     def offer_reader(self) -> str:
         """Add `read_result` to the turn's tools, and return the name that it has there."""
@@ -56,19 +62,23 @@ class Keeping:
 
     def begin(self) -> None:
         """Let the turn read what earlier turns have kept."""
-        if self._kept and self._has_room:
+        if self._kept and self.reader:
             self.offer_reader()
 
     def _text(self, id: str) -> str:
-        if id not in self._kept:
-            raise ToolError(f"no result is kept under this id; the newest are {', '.join(list(self._kept)[-5:])}")
-        return self._kept[id]
+        if id in self._kept:
+            return self._kept[id]
+        for message in reversed(self._conversation.messages):
+            if message.call and message.call.id == id:
+                return message.text
+        newest = f"; the newest are {', '.join(list(self._kept)[-5:])}" if self._kept else ""
+        raise ToolError(f"no result is kept under this id{newest}")
 
     def message(self, call: ToolCall, result: ToolResult) -> Message:
         """Return the message that gives the model a result, or its outline."""
         whole = result.text
         is_read = call.name == self._selection.reader_name
-        if self._selection.is_own(call.tool) or len(whole) <= self._limit or not self._has_room:
+        if self._selection.is_own(call.tool) or len(whole) <= self._limit or not self.reader:
             return result_message(call, result, len(whole) if is_read else self._max_chars, self._max_media_bytes)
         from ..kept import outline, separate
 

@@ -39,10 +39,14 @@ class Selection:
             self.search_tool = FunctionTool.from_function(self._search, name="search_tools", read_only=True)
             self._search_name = self._add(self.search_tool)
 
-    def _add(self, tool: FunctionTool) -> str:
-        name = tool.name
-        while name in self.toolbox.named:  # A gateway may offer a tool of this name too.
+    def free_name(self, name: str) -> str:
+        """Return the name that a tool of the agent's own gets, since a gateway may offer one of this name too."""
+        while name in self.toolbox.named:
             name += "_"
+        return name
+
+    def _add(self, tool: FunctionTool) -> str:
+        name = self.free_name(tool.name)
         self.toolbox = self.toolbox.only(self.toolbox.named)  # Other turns share the first one.
         self.toolbox.named[name] = tool
         return name

@@ -263,23 +263,23 @@ def readable(parts: Iterable[Part], mime_types: Container[str]) -> list[Part]:
     return [part if isinstance(part, str) or part.mime_type in mime_types else _left_out(part) for part in parts]
 
 
-def result_message(call: ToolCall, result: ToolResult, max_chars: int, max_media_bytes: int) -> Message:
-    """Return the message that gives a model the result of its call."""
-    text, media = bounded(result, max_chars, max_media_bytes)
+def result_message(call: ToolCall, result: ToolResult, max_chars: int, max_media_bytes: int, hint: str = "") -> Message:
+    """Return the message that gives a model the result of its call. The mark of a cut ends with the `hint`."""
+    text, media = bounded(result, max_chars, max_media_bytes, hint)
     return Message("tool", [text, *media], call=call._detached(), is_error=result.is_error)
 
 
-def _both_ends(text: str, max_chars: int) -> str:
+def _both_ends(text: str, max_chars: int, hint: str) -> str:
     """Cut the middle out of a longer text, because a log's end often says the most."""
     if (excess := len(text) - max_chars) <= 0:
         return text
     start = (max_chars + 1) // 2
-    return f"{text[:start]}\n[Cut: {excess:,} of {len(text):,} characters.]\n{text[start + excess :]}"
+    return f"{text[:start]}\n[Cut: {excess:,} of {len(text):,} characters.{hint}]\n{text[start + excess :]}"
 
 
-def bounded(result: ToolResult, max_chars: int, max_media_bytes: int) -> tuple[str, list[Media]]:
+def bounded(result: ToolResult, max_chars: int, max_media_bytes: int, hint: str = "") -> tuple[str, list[Media]]:
     """Return a result as a model gets it: one text of bounded size, and the media that fit."""
-    text = _both_ends(result.text, max_chars)
+    text = _both_ends(result.text, max_chars, hint)
     notes, media = [], []
     for part in result.content:
         if not isinstance(part, Media):

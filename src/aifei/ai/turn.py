@@ -84,6 +84,9 @@ class Turn:
         wanted = tool_choice if tool_choice in selection.toolbox.named else None
         offered = selection.offered(everything, self.offer.pinned, wanted, model)
         messages, cut = self.window.fit(current, room and room - offered.tokens)
+        if self.keeping.reader and not selection.reader_name and (cut.shortened_results or self.window.cuts_history):
+            self.keeping.offer_reader()
+            return self._request(tool_choice, model, room)  # One more tool leaves less room.
         request = Request(
             messages,
             offered,

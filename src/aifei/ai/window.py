@@ -34,9 +34,13 @@ class Window:
     """The system prompt and the earlier turns of a conversation.
 
     `size` is the most earlier messages to send. Only whole turns are left out, and system messages never are.
+    A result that is cut says how to get the rest with the tool `reader`, if there is one.
+
+    Attributes:
+        cuts_history: Whether a result of an unfinished turn is cut, whatever the room.
     """
 
-    def __init__(self, system: Message, history: Sequence[Message], size: int | None) -> None:
+    def __init__(self, system: Message, history: Sequence[Message], size: int | None, reader: str | None) -> None:
         turns: list[list[Message]] = []
         for message in history:
             if message.role == "user" or not turns:
@@ -49,7 +53,14 @@ class Window:
                 break
             start -= 1
         self._head = [system, *_system_messages(turns[:start])]
-        self._turns = [_closed(turn) for turn in turns[start:]]
+        self._turns = [_closed(turn, reader) for turn in turns[start:]]
+        self._reader = reader
+        self.cuts_history = any(
+            message.call and len(message.text) > _INTERRUPTED_CHARS
+            for turn, closed in zip(turns[start:], self._turns, strict=True)
+            if closed is not turn
+            for message in turn
+        )
 
     def fit(self, current: Sequence[Message], room: int | None) -> tuple[list[Message], Cut]:
         """Return what to send for the `current` turn, in about `room` tokens if that can be done, and what was cut.
@@ -65,11 +76,11 @@ class Window:
             end -= 1
         turns, now, newest = [list(turn) for turn in self._turns], list(current[:end]), current[end:]
         for messages in (*turns, now):
-            excess = _shorten_results(messages, excess, _OLD_RESULT_TOKENS)
+            excess = _shorten_results(messages, excess, _OLD_RESULT_TOKENS, self._reader)
 
         least = sum(min(_tokens(result), _LEAST_RESULT_TOKENS) for result in newest)
         fixed = tokens_of(self._head) + tokens_of(_system_messages(turns))
-        _shorten_results(now, fixed + tokens_of(now) + least - room, _LEAST_RESULT_TOKENS)
+        _shorten_results(now, fixed + tokens_of(now) + least - room, _LEAST_RESULT_TOKENS, self._reader)
         left = room - fixed - tokens_of(now)
         share, start = min(tokens_of(newest), left // 2), len(turns)
         while start:
@@ -79,7 +90,7 @@ class Window:
             left, start = left - cost, start - 1
 
         kept = [message for turn in turns[start:] for message in turn]
-        sent = [*self._head, *_system_messages(turns[:start]), *kept, *now, *_shared(newest, left)]
+        sent = [*self._head, *_system_messages(turns[:start]), *kept, *now, *_shared(newest, left, self._reader)]
         unchanged = set(map(id, whole))
         return sent, Cut(start, sum(id(message) not in unchanged for message in sent))
 
@@ -88,14 +99,14 @@ def _system_messages(turns: Sequence[Sequence[Message]]) -> list[Message]:
     return [message for turn in turns for message in turn if message.role == "system"]
 
 
-def _closed(turn: list[Message]) -> list[Message]:
+def _closed(turn: list[Message], reader: str | None) -> list[Message]:
     """Return a turn as a vendor takes it. One that was left unfinished gets an answer to each call, and an end."""
     spoken = [message for message in turn if message.role != "system"]
     if not spoken or not (spoken[-1].call or spoken[-1].tool_calls):
         return turn
     missing = [result_message(call, DID_NOT_RUN, _INTERRUPTED_CHARS, 0) for call in unanswered(spoken)]
     # A result's size or its image may be why the turn failed, and must not fail the later ones.
-    closed = in_call_order([*(_cut(message, _INTERRUPTED_CHARS, 0) for message in spoken), *missing])
+    closed = in_call_order([*(_cut(message, _INTERRUPTED_CHARS, 0, reader) for message in spoken), *missing])
     return [*_system_messages([turn]), *closed, Message("assistant", "[I was interrupted here.]")]
 
 
@@ -109,36 +120,41 @@ def in_call_order(messages: list[Message]) -> list[Message]:
     return messages[:start] + results
 
 
-def _shorten_results(messages: list[Message], excess: int, most: int) -> int:
+def _shorten_results(messages: list[Message], excess: int, most: int, reader: str | None) -> int:
     """Shorten results in place, oldest first, until `excess` tokens are saved. Return what is still to be saved."""
     for index, message in enumerate(messages):
         if excess > 0 and message.call and (size := _tokens(message)) > most:
-            messages[index] = _within(message, max(most, size - excess))
+            messages[index] = _within(message, max(most, size - excess), reader)
             excess -= size - _tokens(messages[index])
     return excess
 
 
-def _shared(results: Sequence[Message], room: int) -> list[Message]:
+def _shared(results: Sequence[Message], room: int, reader: str | None) -> list[Message]:
     """Share the room among results. The small ones stay whole, and the large ones get equal parts of the rest."""
     fitted = list(results)
     for done, index in enumerate(sorted(range(len(results)), key=lambda index: _tokens(results[index]))):
-        fitted[index] = _within(results[index], max(room // (len(results) - done), _LEAST_RESULT_TOKENS))
+        fitted[index] = _within(results[index], max(room // (len(results) - done), _LEAST_RESULT_TOKENS), reader)
         room -= _tokens(fitted[index])
     return fitted
 
 
-def _within(result: Message, most: int) -> Message:
+def _within(result: Message, most: int, reader: str | None) -> Message:
     if _tokens(result) <= most:
         return result
     sizes = [len(part.data) for part in result.parts if isinstance(part, Media)]
     keeps_media = len(sizes) * _MEDIA_TOKENS <= most // 2
-    notes = 25 + (len(sizes) * (_MEDIA_TOKENS if keeps_media else 20))
+    notes = 25 + len(_hint(result, reader)) // _BYTES_PER_TOKEN + len(sizes) * (_MEDIA_TOKENS if keeps_media else 20)
     data, half = result.text.encode(errors="replace"), max(most - notes, 0) * _BYTES_PER_TOKEN // 2
     chars = 2 * min(len(end.decode(errors="ignore")) for end in (data[:half], data[max(len(data) - half, 0) :]))
-    return _cut(result, chars, sum(sizes) if keeps_media else 0)
+    return _cut(result, chars, sum(sizes) if keeps_media else 0, reader)
 
 
-def _cut(message: Message, chars: int, media_bytes: int) -> Message:
+def _hint(message: Message, reader: str | None) -> str:
+    return f' To see them, call {reader} with id="{message.call.id}".' if reader and message.call else ""
+
+
+def _cut(message: Message, chars: int, media_bytes: int, reader: str | None) -> Message:
     if message.call is None:
         return message
-    return result_message(message.call, ToolResult(list(message.parts), is_error=message.is_error), chars, media_bytes)
+    result = ToolResult(list(message.parts), is_error=message.is_error)
+    return result_message(message.call, result, chars, media_bytes, _hint(message, reader))
