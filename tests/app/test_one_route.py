@@ -55,6 +55,18 @@ async def test_an_entry_that_is_not_exposed_stays_out_of_clients_reach(team):
                 await use
 
 
+@pytest.mark.parametrize("expose", [["clerk"], ["clerk", "up"]])
+async def test_an_exposed_agents_kept_answer_needs_the_right_to_the_tools_that_it_used(team, expose):
+    async with team({"scopes": ["notes"]}, keepResults=1000, expose=expose) as app:
+        async with Client.local(app.server, user=User("ada", ["notes"])) as ada:
+            prompt = json.dumps({"name": "add", "arguments": {"text": "x" * 2000 + "\nsecret\n" + "x" * 2000}})
+            reading = {"id": (await ada.call_tool("clerk", {"prompt": prompt})).meta["aifei/result"], "find": "secret"}
+            assert "secret" in (await ada.call_tool("read_result", reading)).text
+        async with Client.local(app.server, user=User("ada")) as ada:
+            refused = await ada.call_tool("read_result", reading)
+    assert refused.is_error and "add, which you may no longer use" in refused.text
+
+
 async def test_an_exposed_agent_finishes_its_turn_while_the_server_closes(team):
     asked, answer = asyncio.Event(), asyncio.Event()
 

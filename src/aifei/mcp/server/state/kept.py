@@ -19,11 +19,22 @@ FORMAT_VERSION = 1
 _RECORD_BYTES = 512  # What a record counts as besides its text.
 
 
+class Origin(NamedTuple):
+    """A tool that a result came from: its listed name, the key of its source, and `Exchange.source` of its call."""
+
+    tool: str
+    key: str
+    source: str | None
+
+
 class KeptResult(NamedTuple):
-    """A result's text, and the tools that it came from: for the listed name of each, the key of its source."""
+    """A result's text, and the tools that it came from."""
 
     text: str
-    tools: dict[str, str]
+    tools: list[Origin]
+
+
+_ORIGINS = msgspec.json.Decoder(list[Origin])
 
 
 class _Written(NamedTuple):
@@ -79,7 +90,7 @@ class KeptResults(Service):
         if not (id.isascii() and id.isalnum() and len(id) <= 64):
             return None
         fields = await self._cluster.backend.read(self._key(exchange, id))
-        return KeptResult(fields["text"].decode(), msgspec.json.decode(fields["tools"])) if fields else None
+        return KeptResult(fields["text"].decode(), _ORIGINS.decode(fields["tools"])) if fields else None
 
     async def close(self) -> None:
         """Stop counting the records. Those on Redis stay for the other workers."""
