@@ -44,16 +44,8 @@ class Context(Generic[LifespanT]):
     and annotate the parameter as `SyncContext`.
     """
 
-    def __init__(
-        self,
-        back: Backchannel,
-        lifespan: Lifespan,
-        states: States,
-        authorize: Callable[[], Any],
-        account: Callable[[], Any],
-    ) -> None:
-        self._back, self._exchange, self._lifespan, self._authorize = back, back.exchange, lifespan, authorize
-        self._states, self._account = states, account
+    def __init__(self, back: Backchannel, server: "Contexts") -> None:
+        self._back, self._exchange, self._server = back, back.exchange, server
 
     @property
     def method(self) -> str:
@@ -124,13 +116,13 @@ class Context(Generic[LifespanT]):
     @property
     def lifespan(self) -> LifespanT:
         """What the server's lifespan yielded. A mounted server that has none gets that of the server around it."""
-        value: LifespanT = self._lifespan.value_for(self._exchange)
+        value: LifespanT = self._server.lifespan.value_for(self._exchange)
         return value
 
     @property
     def state(self) -> State:
         """The calling user's values, which last from one call to the next on any worker: `get`, `set` and `delete`."""
-        return State(self._states, self._exchange, self._back.loop)
+        return State(self._server.states, self._exchange, self._back.loop)
 
     @property
     def progress_token(self) -> int | float | str | None:
@@ -242,7 +234,7 @@ class Context(Generic[LifespanT]):
     @_waits
     async def provider_token(self) -> str:
         """Return the user's access token at the provider of `OAuthProxy`. Raises `ToolError` if there is none."""
-        find = getattr(self._authorize(), "provider_token", None)
+        find = getattr(self._server.authorize(), "provider_token", None)
         if find is None or self.user is None:
             raise ToolError("This needs a login through the server's OAuthProxy.")
         return str(await find(self.user))
@@ -335,7 +327,7 @@ def exchange_of_context(ctx: Context) -> Exchange:
 
 def account_of_context(ctx: Context) -> Any:
     """Return the `AccountPage` of a context's server, which has its users' keys and logins."""
-    return ctx._account()
+    return ctx._server.account()
 
 
 class Contexts:
@@ -351,13 +343,13 @@ class Contexts:
         *,
         logs: bool,
     ) -> None:
-        self._states, self._authorize, self._account = states, authorize, account
-        self._lifespan, self.logs, self._answer_timeout = lifespan, logs, limits.answer_timeout
+        self.states, self.authorize, self.account = states, authorize, account
+        self.lifespan, self.logs, self._answer_timeout = lifespan, logs, limits.answer_timeout
 
     def open(self, exchange: Exchange) -> tuple[Backchannel, Context]:
         """Return a context and the way back to its client. Run the handler inside a `with` block of the latter."""
         back = Backchannel(exchange, self.logs, self._answer_timeout)
-        return back, Context(back, self._lifespan, self._states, self._authorize, self._account)
+        return back, Context(back, self)
 
 
 @contextlib.contextmanager

@@ -82,7 +82,7 @@ class Admin:
         """Start to keep recent calls. A server whose users are all in its own process has nobody to show them to."""
         if not self._is_watching:
             self._is_watching = True
-            self._server.observer.watch(self._activity.note_call)
+            self._server.observer.watch(self._activity.note_calls)
 
     async def screen(self, user: User, is_new: bool) -> None:
         """Raise `RpcError` if a user is blocked, or if that cannot be told. `is_new` means that they just asked."""
@@ -90,9 +90,11 @@ class Admin:
             spawn(self._join())
             await self.blocks.load()
         if is_new:
-            self._watch_calls()
+            if not self._is_watching:
+                self._watch_calls()
             self._activity.note_user(user)
-        self._refuse_if_blocked(user)
+        if self.blocks.blocked:
+            self._refuse_if_blocked(user)
 
     async def _join(self) -> None:
         """Start to hear the other workers, who ask for this one's view. A join that fails keeps trying."""

@@ -88,12 +88,12 @@ def _upstreams(views: Sequence[WorkerView]) -> list[Upstream]:
 
 def _users(views: Sequence[WorkerView], blocked: Mapping[str, Decision]) -> list[KnownUser]:
     found = {id: KnownUser(id, blocked=True, blocked_at=it.time, blocked_by=it.by) for id, it in blocked.items()}
-    for seen in sorted((user for view in views for user in view.users), key=lambda user: user.seen or 0, reverse=True):
+    for seen in sorted((user for view in views for user in view.users), key=lambda user: user.seen, reverse=True):
         user = found.setdefault(seen.id, KnownUser(seen.id))
         user.calls += seen.calls
         user.errors += seen.errors
         if user.last_seen is None:
-            user.name, user.scopes, user.last_seen = seen.name, seen.scopes, _moment(seen.seen or 0)
+            user.name, user.scopes, user.last_seen = seen.name, seen.scopes, _moment(seen.seen)
     return sorted(found.values(), key=lambda user: user.blocked_at or user.last_seen or _moment(0), reverse=True)
 
 

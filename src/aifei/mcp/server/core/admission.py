@@ -31,7 +31,7 @@ class Admission:
 
     def admit(self, state: CallState, raw: Raw) -> tuple[Method, Exchange]:
         """Return a request's method, and the request with its parameters and its revision. Raises `RpcError`."""
-        name, channel = state.method, state.channel
+        name, channel, request = state.method, state.channel, state.request
         method, invalid = self._methods.get(name) or self._methods.get(ANY_OTHER), None
         try:
             try:
@@ -43,7 +43,7 @@ class Admission:
 
         meta, session = params.meta or NO_META, channel.session
         source = session.source if session else None
-        sent = None if channel.persistent else state.request  # Only streamable HTTP mirrors into headers.
+        sent = None if channel.persistent else request  # Only streamable HTTP mirrors into headers.
         if (version := meta.version) is not None:
             stateless = version != (session.version if session else "")
         else:
@@ -69,11 +69,11 @@ class Admission:
             state.version,
             state.stateless,
             session,
-            state.request,
+            request,
             state.user,
             sent is not None,
             source,
-            selection_in(query) if state.request and (query := state.request.scope.get("query_string")) else None,
+            selection_in(request._query) if request and request._query else None,
         )
 
     def refused(self, state: CallState, raw: Raw) -> Exchange:

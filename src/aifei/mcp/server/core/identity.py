@@ -54,12 +54,13 @@ class Request:
     `user` is set once `authorize` has named one.
     """
 
-    __slots__ = ("_scope", "method", "path", "raw", "user")
+    __slots__ = ("_query", "_scope", "method", "path", "raw", "user")
 
     def __init__(self, scope: MutableMapping[str, Any]) -> None:
         self._scope = scope
         self.method: str = scope["method"]
         self.path: str = scope["path"]
+        self._query: bytes = scope.get("query_string", b"")
         self.user: User | None = None
         pairs = scope["headers"]
         self.raw: dict[bytes, bytes] = dict(pairs)
@@ -80,7 +81,7 @@ class Request:
     def query(self) -> Mapping[str, str]:
         """The parameters of the query. Reading it refuses the request if a name is repeated."""
         try:
-            return parse_fields(self.scope.get("query_string", b""))
+            return parse_fields(self._query)
         except ValueError as error:
             raise RpcError(INVALID_REQUEST, f"The query is not valid: {error}") from None
 

@@ -128,9 +128,12 @@ def check_uris(uris: list[str]) -> None:
         raise RpcError(INVALID_PARAMS, "A URI has at most 8192 characters.")
 
 
+_decode_client_info = msgspec.json.Decoder(types.Implementation).decode
+
+
 def read_client_info(raw: Raw) -> types.Implementation | None:
     """Decode what a client says of itself. It is only for display, so a sloppy one gives None and is not refused."""
     try:
-        return msgspec.json.decode(raw, type=types.Implementation)
+        return _decode_client_info(raw)
     except messages.UNREADABLE:
         return None

@@ -11,6 +11,9 @@ import enum
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import Any
+
+from msgspec import Struct
 
 from ....concurrency import call_on, running_loop, spawn
 from ...protocol.errors import FORBIDDEN, UNAVAILABLE, RpcError
@@ -51,15 +54,14 @@ class Withdrawn(RpcError):
         self.expired = expired
 
 
-class _Use:
+class _Use(Struct, eq=False):
     """One running call of one entry."""
 
-    __slots__ = ("ended", "exchange", "judge", "rights", "task")
-
-    def __init__(self, rights: "Rights", exchange: Exchange, judge: Judge) -> None:
-        self.rights, self.exchange, self.judge = rights, exchange, judge
-        self.task = asyncio.current_task(exchange.loop)
-        self.ended = False
+    rights: "Rights"
+    exchange: Exchange
+    judge: Judge
+    task: asyncio.Task[Any] | None
+    ended: bool = False
 
     async def _standing(self) -> Standing:
         """Judge the call, and end it if it is refused. Raises `RpcError` if that cannot be told now."""
@@ -110,6 +112,7 @@ class Rights(Service):
         self._latest: dict[str, Request] = {}
         self._judged: set[str] = set()
         self._timer: asyncio.TimerHandle | None = None
+        self._loop: Loop | None = None  # That of the timer. Asking for the running loop takes a system call.
         self._reviewing: asyncio.Task[None] | None = None
         self._is_due = False
 
@@ -177,10 +180,10 @@ class Rights(Service):
         """Wrap the run of an entry, so that it ends with `Withdrawn` when its user's right does."""
 
         async def run(exchange: Exchange) -> Result:
-            use, uses = _Use(self, exchange, judge), exchange.state.uses
-            self._uses[use] = uses[use] = None
             if self._timer is None:
                 self._review_later()
+            use, uses = _Use(self, exchange, judge, asyncio.current_task(self._loop)), exchange.state.uses
+            self._uses[use] = uses[use] = None
             try:
                 return await rest(exchange)
             finally:
@@ -227,7 +230,8 @@ class Rights(Service):
             spawn(review(), contextvars.Context())
 
     def _review_later(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(self._interval, self._tick, context=contextvars.Context())
+        self._loop = asyncio.get_running_loop()
+        self._timer = self._loop.call_later(self._interval, self._tick, context=contextvars.Context())
 
     def _tick(self) -> None:
         self._timer = None

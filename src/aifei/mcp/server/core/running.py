@@ -1,18 +1,14 @@
 """The call that the present code runs for, where calls are recorded or traced."""
 
 import contextvars
-import weakref
 
-from .exchange import CallState
-
-# The reference is weak because a task that a call has started may outlive it.
-running: contextvars.ContextVar[weakref.ref[CallState] | None] = contextvars.ContextVar("call", default=None)
+# The list has the call's id until the call ends, because a task that it has started may outlive it.
+running: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("call", default=None)
 
 
 def running_call_id() -> str | None:
     """Return the id of the call that this code runs for, if calls are being recorded or traced."""
-    state = (reference := running.get()) and reference()
-    return state.call_id if state else None
+    return next(iter(running.get() or ()), None)
 
 
 def with_call_id(text: str, call_id: str) -> str:

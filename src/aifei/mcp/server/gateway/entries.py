@@ -17,7 +17,7 @@ from ..context import Context, Contexts
 from ..core.exchange import Exchange, Result
 from ..user_login import UserLogin
 from . import uris
-from .links import GivenLinks
+from .links import GivenLinks, links_in
 from .logins import relay_with_login, relay_with_visits
 from .offer import Offer
 
@@ -97,7 +97,8 @@ class MountedEntry(Entry):
 
     async def _relay_and_note_links(self, exchange: Exchange) -> Result:
         result = await self._relay(exchange)
-        await self._source.links.note(self._source.key, exchange.owner, self.own_name, result)
+        if links := links_in(result):
+            await self._source.links.note(self._source.key, exchange.owner, self.own_name, links)
         return result
 
     def _relay(self, exchange: Exchange) -> Awaitable[Result]:

@@ -22,6 +22,16 @@ class _Block(msgspec.Struct):
     resource: "_Block | None" = None
 
 
+def links_in(result: Result) -> list[str]:
+    """Return the URIs of the links and the embedded resources in a tool's result."""
+    content = to_json(result.get("content") or [])
+    try:
+        blocks = msgspec.json.decode(content, type=list[_Block]) if b'"uri"' in content else ()
+    except msgspec.ValidationError:
+        return []
+    return [uri for block in blocks if (uri := (block.resource or block).uri)]
+
+
 class GivenLinks:
     """Remembers for a day which tool gave a link. With Redis, every worker knows."""
 
@@ -29,13 +39,8 @@ class GivenLinks:
         self._cluster = cluster
         self._givers: TTLCache[str, str] = TTLCache(_MOST, _LIFE)
 
-    async def note(self, mount: str, user: str | None, tool: str, result: Result) -> None:
-        """Remember the links in a tool's result. `mount` is the key of the tool's source."""
-        try:
-            blocks = msgspec.json.decode(to_json(result.get("content") or []), type=list[_Block])
-        except msgspec.ValidationError:
-            return
-        links = [uri for block in blocks if (uri := (block.resource or block).uri)]
+    async def note(self, mount: str, user: str | None, tool: str, links: list[str]) -> None:
+        """Remember the links that a tool has given. `mount` is the key of the tool's source."""
         names = [_record(mount, user, uris.unqualify(uri, mount)) for uri in links[:_MOST_IN_RESULT]]
         self._givers.update(dict.fromkeys(names, tool))
         with contextlib.suppress(RpcError):  # The tool has run, so its result must arrive also while Redis is down.

@@ -10,65 +10,24 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import msgspec
 
 from ....functions import to_json
 from ....wire import blanked
+from ..core.exchange import Exchange, Result
 from ..core.identity import Request, User
 from ..core.lifecycle import Service
-from ..core.observer import FinishedCall, display_name
-
-FORMAT_VERSION = 2
+from ..core.observer import AUDIT_VERSION, AuditLine, FinishedCall, display_name
 
 _lines = logging.getLogger("aifei.audit")
 _log = logging.getLogger("aifei.mcp")
 _PAUSE = 0.1
 _MOST_PENDING = 32 * 1024 * 1024
-_LINE_SIZE = 400  # What a waiting line takes in memory, besides its texts.
 _MOST_DETAIL = 16_384
 _now = datetime.datetime.now
-
-
-class _Line(msgspec.Struct, omit_defaults=True, gc=False):
-    """One line of the log."""
-
-    v: int
-    time: datetime.datetime
-    user: str | None
-    method: str
-    name: str | None
-    upstream: str | None
-    outcome: str
-    ms: float
-    status: int | None = None
-    reason: str | None = None
-    lines: int | None = None  # How many were dropped.
-    id: str | None = None
-    user_name: str | None = None
-    client: str | None = None
-    bytes: int | None = None  # The size of the result, as JSON.
-    notes: msgspec.Raw | None = None
-    arguments: msgspec.Raw | None = None
-    result: msgspec.Raw | None = None
-
-    @property
-    def size(self) -> int:
-        """About how many bytes of memory the line takes."""
-        texts = (
-            self.user,
-            self.user_name,
-            self.client,
-            self.method,
-            self.name,
-            self.reason,
-            self.notes,
-            self.arguments,
-            self.result,
-        )
-        return _LINE_SIZE + sum(map(len, filter(None, texts)))
 
 
 class Audit(Service):
@@ -79,7 +38,7 @@ class Audit(Service):
 
     def __init__(self, path: str | os.PathLike[str] | None, details: Collection[str]) -> None:
         self._path = None if path is None else os.path.abspath(os.path.expanduser(path))
-        self._details = details
+        self._details, self.has_details = details, bool(details)
         self._quiet_until = 0.0
         self._start_empty()
         if self._path:
@@ -89,63 +48,48 @@ class Audit(Service):
         _logs.add(self)
 
     def _start_empty(self) -> None:
-        self._pending: deque[_Line] = deque()
+        self._pending: deque[bytes] = deque()  # Whole lines, one or several in each item.
         self._unwritten = b""  # What a failed write has left. The next one starts with it.
-        # Each count is raised by one thread alone, so that a call needs no lock.
-        self._bytes_added = self._bytes_taken = self._dropped = self._dropped_and_told = self._given_up = 0
+        self._counting = threading.Lock()
+        self._pending_size = self._dropped = self._dropped_and_told = self._given_up = 0
         self._writing, self._has_writer = threading.Lock(), threading.Lock()
         self._closed = threading.Event()
         self._writer: threading.Thread | None = None
 
-    def record(self, call: FinishedCall) -> None:
-        """Queue the line of a request."""
-        exchange = call.exchange
-        line = _Line(
-            FORMAT_VERSION,
-            call.time,
-            exchange.owner,
-            exchange.method[:200],
-            call.name,
-            call.upstream,
-            call.outcome,
-            int(call.seconds * 1e6) / 1000,
-            reason=call.reason,
-            id=call.id,
-            user_name=display_name(exchange.user) if exchange.user else None,
-            client=call.client,
-            bytes=None if call.result is None else _size(call.result),
-        )
-        if exchange.record.notes:
-            line.notes = _encoded_detail(exchange.record.notes)
-        if "arguments" in self._details:
-            line.arguments = _encoded_detail(getattr(call.params, "arguments", None))
-        if "result" in self._details:
-            line.result = _encoded_detail(call.result)
-        self._add(line)
+    def details_of(self, exchange: Exchange, result: Result | None) -> dict[str, msgspec.Raw | None]:
+        """Return a call's notes, and its arguments and its result if those are to be logged."""
+        arguments = getattr(exchange.record.changed_params or exchange.params, "arguments", None)
+        details = {"notes": exchange.record.notes, "arguments": arguments, "result": result}
+        return {name: _encoded_detail(details[name]) for name in ("notes", *self._details)}
+
+    def record(self, calls: Sequence[FinishedCall]) -> None:
+        """Queue the lines of these calls."""
+        self._add([msgspec.structs.replace(call.line, **call.details) if call.details else call.line for call in calls])
 
     def record_event(
         self, event: str, user: User | str | None, name: str | None, outcome: str, notes: dict[str, Any]
     ) -> None:
         """Queue the line of an event that is no request."""
         who = user.id if isinstance(user, User) else user
-        line = _Line(FORMAT_VERSION, _now(datetime.UTC), who, event, name and name[:500], None, outcome, 0.0)
+        line = AuditLine(AUDIT_VERSION, _now(datetime.UTC), who, event, name and name[:500], None, outcome, 0.0)
         line.user_name = display_name(user) if isinstance(user, User) else None
         line.reason, line.notes = notes.pop("reason", None), _encoded_detail(notes or None)
-        self._add(line)
+        self._add([line])
 
     def record_http(self, request: Request, status: int, reason: str) -> None:
         """Queue the line of an HTTP request that was refused before its message was read."""
         user, method, path = request.user.id if request.user else None, request.method[:200], request.path[:500]
-        self._add(
-            _Line(FORMAT_VERSION, _now(datetime.UTC), user, method, path, None, "refused", 0.0, status, reason[:500])
-        )
+        now = _now(datetime.UTC)
+        self._add([AuditLine(AUDIT_VERSION, now, user, method, path, None, "refused", 0.0, status, reason[:500])])
 
-    def _add(self, line: _Line) -> None:
-        if self._bytes_added - self._bytes_taken < _MOST_PENDING:
-            self._bytes_added += line.size
-            self._pending.append(line)
-        else:
-            self._dropped += 1
+    def _add(self, lines: list[AuditLine]) -> None:
+        data = _encoded(lines)
+        with self._counting:
+            if self._pending_size < _MOST_PENDING:
+                self._pending_size += len(data)
+                self._pending.append(data)
+            else:
+                self._dropped += len(lines)
         if self._has_writer.acquire(blocking=False):
             writer = threading.Thread(target=self._keep_writing, name="aifei-audit", daemon=True)
             try:
@@ -180,25 +124,25 @@ class Audit(Service):
                     _log.error("The audit log cannot be written, and its lines wait: %s", error)
 
     def _give_up(self, error: Exception) -> None:
-        count = len(self._take(len(self._pending))) + self._unwritten.count(b"\n")
+        count = (self._unwritten + self._take(len(self._pending))).count(b"\n")
         self._unwritten, self._given_up, self._dropped_and_told = b"", self._given_up + count, self._dropped
         _log.error("The audit log cannot be written, and %d lines are lost: %s", self._given_up + self._dropped, error)
 
-    def _take(self, count: int) -> list[_Line]:
-        lines = [self._pending.popleft() for _ in range(count)]
-        self._bytes_taken += sum(line.size for line in lines)
-        return lines
+    def _take(self, count: int) -> bytes:
+        data = b"".join([self._pending.popleft() for _ in range(count)])
+        with self._counting:
+            self._pending_size -= len(data)
+        return data
 
     def _write_pending(self) -> None:
         while self._has_work:
             if not self._unwritten:
-                # Small batches keep this thread from holding the interpreter for long.
-                batch = self._take(min(len(self._pending), 500))
+                self._unwritten = self._take(min(len(self._pending), 100))
                 if not self._pending and (dropped := self._dropped - self._dropped_and_told):
                     self._dropped_and_told += dropped
                     now = _now(datetime.UTC)
-                    batch.append(_Line(FORMAT_VERSION, now, None, "audit", None, None, "dropped", 0.0, lines=dropped))
-                self._unwritten = b"\n".join(map(to_json, batch)) + b"\n"
+                    line = AuditLine(AUDIT_VERSION, now, None, "audit", None, None, "dropped", 0.0, lines=dropped)
+                    self._unwritten += _encoded([line])
             if self._path:
                 self._unwritten = self._unwritten[self._append(self._unwritten) :]
             else:
@@ -252,11 +196,8 @@ if sys.platform != "win32":  # A forked worker has no writer, and must not repea
     os.register_at_fork(after_in_child=_empty_all)
 
 
-def _size(result: Any) -> int | None:
-    try:
-        return len(to_json(result))
-    except (TypeError, ValueError, RecursionError):
-        return None
+def _encoded(lines: list[AuditLine]) -> bytes:
+    return b"\n".join(map(to_json, lines)) + b"\n"
 
 
 def _encoded_detail(value: Any) -> msgspec.Raw | None:

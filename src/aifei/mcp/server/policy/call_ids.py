@@ -1,7 +1,6 @@
 """Puts a call's id into its error and its log lines."""
 
 import logging
-import weakref
 from typing import TypeVar
 
 import msgspec
@@ -34,10 +33,9 @@ def identifying(rest: Handler) -> Handler:
     """Wrap a call, so that its log lines and its error have its id. Only the outermost wrapper adds it to the error."""
 
     async def run(exchange: Exchange) -> Result:
-        state = exchange.state
-        if (outer := running.get()) and outer() is state:
+        if (ids := [call_id := exchange.state.call_id]) == running.get():
             return await rest(exchange)
-        token = running.set(weakref.ref(state))
+        token = running.set(ids)
         try:
             result = await rest(exchange)
         except Exception as error:
@@ -45,8 +43,9 @@ def identifying(rest: Handler) -> Handler:
                 raise
             raise _identified_failure(error, exchange) from None
         finally:
+            ids.clear()
             running.reset(token)
-        return _identified_result(result, state.call_id) if result.get("isError") else result
+        return _identified_result(result, call_id) if result.get("isError") else result
 
     return run
 

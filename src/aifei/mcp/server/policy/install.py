@@ -56,7 +56,7 @@ def policies_for(
 
 def report_calls(pipeline: Pipeline, dispatcher: Dispatcher, observer: Observer) -> None:
     """Add the stage that tells an observer's watchers of each call."""
-    outcomes = Outcomes(observer.watchers)
+    outcomes = Outcomes(observer)
     pipeline.add_stage(Phase.OBSERVE, outcomes.stage)
     dispatcher.on_refused.append(outcomes.refused)
 

@@ -25,34 +25,38 @@ class MiddlewareStage:
 
     def __call__(self, method: Method, rest: Handler) -> Handler:
         """Wrap the rest of a method's pipeline."""
+        linked: list[Middleware] = []
+
+        async def innermost(ctx: Context) -> Result:
+            exchange = ctx._exchange
+            if raw := ctx._back.changed_params():
+                params = exchange.record.changed_params = method.decode(raw)
+                exchange = replace(exchange, raw=raw, params=params, meta=params.meta or NO_META, mirrored=False)
+            result: Result = messages.plain(await rest(exchange))
+            exchange.record.ran = True
+            return result
+
+        chain: CallNext = innermost
 
         async def run(exchange: Exchange) -> Result:
+            nonlocal linked, chain
+            if linked != self.functions:
+                linked, chain = list(self.functions), innermost
+                for function in reversed(linked):
+                    chain = _link(function, chain)
             back, context = self._contexts.open(exchange)
-
-            async def innermost(ctx: Context) -> Result:
-                passed_on = exchange
-                if raw := back.changed_params():
-                    params = exchange.record.changed_params = method.decode(raw)
-                    passed_on = replace(exchange, raw=raw, params=params, meta=params.meta or NO_META, mirrored=False)
-                result: Result = messages.plain(await rest(passed_on))
-                exchange.record.ran = True
-                return result
-
-            chain: CallNext = innermost
-            for function in reversed(self.functions):
-                chain = _link(function, chain, exchange)
             with back:
                 return dict(await chain(context))
 
         return run
 
 
-def _link(function: Middleware, call_next: CallNext, exchange: Exchange) -> CallNext:
+def _link(function: Middleware, call_next: CallNext) -> CallNext:
     async def run(ctx: Context) -> Result:
         try:
             return await function(ctx, call_next)
         except ToolError as error:  # Outer middleware sees this just as it would see a tool's own failure.
-            result: Result = messages.plain(failure_result(error, exchange))
+            result: Result = messages.plain(failure_result(error, ctx._exchange))
             return result
 
     return run

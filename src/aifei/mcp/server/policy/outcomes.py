@@ -1,7 +1,6 @@
-"""The stage that tells the observer's watchers how each call ended."""
+"""The stage that tells the observer how each call ended."""
 
 import asyncio
-import datetime
 import time
 
 from ...protocol.errors import (
@@ -18,10 +17,9 @@ from ...protocol.reasons import Reason, reason_of
 from ...protocol.types import ASKING_METHODS
 from ..core.exchange import Exchange, Record, Result
 from ..core.methods import Handler, Method
-from ..core.observer import FinishedCall, Watcher
+from ..core.observer import Observer
 from .call_ids import identified, identifying
 
-_now = datetime.datetime.now
 _REASON_OF_CODE = {
     FORBIDDEN: Reason.FORBIDDEN,
     UNAVAILABLE: Reason.BUSY,
@@ -32,10 +30,10 @@ _REASON_OF_CODE = {
 
 
 class Outcomes:
-    """Reports every tool call, read and prompt to `watchers`, and any other request that is refused."""
+    """Reports every tool call, read and prompt to an observer, and any other request that is refused."""
 
-    def __init__(self, watchers: list[Watcher]) -> None:
-        self._watchers = watchers
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
 
     def stage(self, method: Method, rest: Handler) -> Handler:
         """Wrap the rest of a method's pipeline."""
@@ -76,9 +74,7 @@ class Outcomes:
     ) -> None:
         if limit := exchange.record.outcome:  # The error that a limit raises says no more than its outcome does.
             outcome, reason = limit, limit if reason == Reason.TOOL_ERROR else reason
-        call = FinishedCall(exchange, result, outcome, reason, _now(datetime.UTC), seconds)
-        for watcher in self._watchers:
-            watcher(call)
+        self._observer.finish(exchange, result, outcome, reason, seconds)
 
 
 def _by_whom(record: Record) -> Reason:

@@ -1,13 +1,13 @@
 """Turns a server's audit log and metrics on and off, at its start and at each reload."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..auth.access import Access
 from ..catalog.catalog import Catalog
 from ..core.identity import Request
-from ..core.lifecycle import Service
+from ..core.lifecycle import Loop, Service
 from ..core.observer import FinishedCall, Observer
 from ..routes import Response, Route
 
@@ -27,7 +27,8 @@ class Recorders(Service):
         self._audit_settings: tuple[Any, Any] = None, ()
         self._audits: list[Audit] = []  # One that was replaced may still have lines to write.
         self._metrics: Metrics | None = None  # It keeps its counts while it is off.
-        self._has_metrics = self._is_watching = False
+        self._has_metrics = False
+        access.on_refused.append(self._record_http)
 
     def use(self, options: Mapping[str, Any]) -> None:
         """Follow a server's options. Raises OSError if the audit log cannot be written, and ImportError."""
@@ -51,11 +52,10 @@ class Recorders(Service):
             from .audit import Audit
 
             self._audits.append(audit := Audit(None if where is True else where, details))
-            self._watch()
+        self._observer.use_log(audit)
         if self._audit and where != self._audit_settings[0]:  # A log that stops says so.
             self._audit.record_event("audit", None, None, "ended", {})
         self._audit, self._audit_settings = audit, settings
-        self._observer.write_event = audit.record_event if audit else None
 
     def _use_metrics(self, options: Mapping[str, Any]) -> None:
         if options.get("metrics") and self._metrics is None:
@@ -63,23 +63,15 @@ class Recorders(Service):
 
             self._metrics = Metrics(self._name, self._catalog)
             self._routes.append(Route("/metrics", self._page, ["GET"]))
-            self._watch()
+            self._observer.watch(self._count)
         self._has_metrics = bool(options.get("metrics"))
 
     def _page(self, request: Request) -> Response:
         return self._metrics.page(request) if self._metrics and self._has_metrics else Response("Not found", 404)
 
-    def _watch(self) -> None:
-        if not self._is_watching:
-            self._is_watching = True
-            self._observer.watch(self._record)
-            self._access.on_refused.append(self._record_http)
-
-    def _record(self, call: FinishedCall) -> None:
-        if self._audit:
-            self._audit.record(call)
+    def _count(self, calls: Sequence[FinishedCall]) -> None:
         if self._metrics and self._has_metrics:
-            self._metrics.record(call)
+            self._metrics.record(calls)
 
     def _record_http(self, request: Request, status: int, reason: str) -> None:
         if self._audit:
@@ -89,8 +81,13 @@ class Recorders(Service):
 
     async def close(self) -> None:
         """Write what each audit log still has."""
+        self._observer.flush()
         for audit in self._audits:
             await audit.close()
+
+    def leave(self, loop: Loop) -> None:
+        """Record the calls of a loop that may not run again."""
+        self._observer.flush()
 
     def reopen(self) -> None:
         """Let audit lines wait for the disk again."""
@@ -99,4 +96,5 @@ class Recorders(Service):
 
     def has_lost_data(self) -> bool:
         """Tell whether any audit line was lost."""
+        self._observer.flush()
         return any(audit.has_lost_data() for audit in self._audits)

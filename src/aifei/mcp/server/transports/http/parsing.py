@@ -29,6 +29,7 @@ class _Target(Struct):
 
     sent: bytes
     path: str
+    query: bytes
     connection_scope: Mapping[str, Any]
 
 
@@ -40,7 +41,7 @@ class SocketRequest(Request):
     def __init__(self, method: str, raw: dict[bytes, bytes], version: str, keep_alive: bool, known: _Target) -> None:
         self.method, self.raw, self.user = method, raw, None
         self.version, self.keep_alive = version, keep_alive
-        self.path, self._known = known.path, known
+        self.path, self._query, self._known = known.path, known.query, known
 
     @property
     def scope(self) -> MutableMapping[str, Any]:
@@ -83,7 +84,7 @@ class RequestParser:
     """
 
     def __init__(self, receiver: Receiver, connection_scope: Mapping[str, Any]) -> None:
-        self._receiver, self._known = receiver, _Target(b"/", "/", connection_scope)
+        self._receiver, self._known = receiver, _Target(b"/", "/", b"", connection_scope)
         self._target = b""
         self._headers: dict[bytes, bytes] = {}
         self._repeated: Headers = []  # The headers whose names are in `_headers` already.
@@ -168,8 +169,8 @@ class RequestParser:
         if target != self._known.sent:
             if not target.startswith(b"/") and target != b"*":
                 target = _origin_form(target, raw)
-            path = unquote(target.partition(b"?")[0].decode(errors="replace"))
-            self._known = _Target(target, path, self._known.connection_scope)
+            path, _, query = target.partition(b"?")
+            self._known = _Target(target, unquote(path.decode(errors="replace")), query, self._known.connection_scope)
         self._request = SocketRequest(method, raw, version, keep_alive, self._known)
         if pairs and len(pairs) > len(raw):  # A scope shows repeated headers one by one.
             self._request.scope["headers"] = [(name, raw[name] if name == b"host" else value) for name, value in pairs]
