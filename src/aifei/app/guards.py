@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("aifei.app")
 
 _NEEDS_TOKEN = "This server needs its bearer token."
+_CLOSED = "This server does not accept this token now."
 
 Authorize = Callable[[Any], Any]
 
@@ -40,6 +41,7 @@ def make_guard(server: ServerConfig, guard: GuardConfig) -> Authorize:
         if guard.token:
             return token_guard(guard.token)
         ways = _ways(server, guard)
+    ways.setdefault(guard.main_way, _Bearers({}, _CLOSED))  # A reload that has failed may have closed it.
     # Unless the file says whose the bare ids are, those of `users` may have records from before another way came.
     main, reserved = ways[guard.main_way], () if guard.keep_ids else guard.users or ()
     return main if len(ways) == 1 else SeveralWays(list(ways.values()), main, reserved)
@@ -72,7 +74,9 @@ def make_proxy(server: ServerConfig, login: ProxyConfig) -> "OAuthProxy":
     if not (login.base_url or server.base_url):
         raise login.error("", "needs `baseUrl`, the URL at which browsers reach this server")
     settings: dict[str, Any] = {"base_url": server.base_url, "path": server.base_path}
-    settings |= login.given(but=("admit",)) | ({"allow": login.admit.function()} if login.admit else {})
+    settings |= login.given(but=("admit",))
+    # A reload that has failed may have left no rule.
+    settings["allow"] = login.admit.function() if login.admit else login.allow or (lambda account: False)
     settings["clients"] = {id: client.given() for id, client in (login.clients or {}).items()}
     with login.blamed():
         return OAuthProxy(**settings)

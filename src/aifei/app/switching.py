@@ -2,17 +2,16 @@
 
 import asyncio
 import contextlib
-import copy
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from aifei.app import remotes
 from aifei.app.changes import fingerprint
 from aifei.app.gateway import Gateway
 from aifei.app.guards import lost_access, rights_changed
-from aifei.app.narrowing import NarrowedApi, stricter, with_new_rules, without_grants
-from aifei.app.offering import Offering, checked_policies
+from aifei.app.narrowing import narrowed_offering
+from aifei.app.narrowing_guards import narrowed_guard
+from aifei.app.offering import Offering
 from aifei.app.schema import Config, ServerConfig
 from aifei.app.sections import camel, fields_of
 from aifei.concurrency import spawn
@@ -31,41 +30,27 @@ async def apply_rights(gateway: Gateway, config: Config) -> None:
     old, entry = gateway.served, config.mcp.server
     if (entry is None and old.parts.config.mcp.server) or (old.entry.auth and not (entry and entry.auth)):
         return  # The file may be only half written.
-    entry = entry or ServerConfig()
-    new = replace(old, entry=copy.copy(old.entry), exposed=old.exposed.intersection(entry.expose), mounts={}, apis={})
-    if gateway.is_published:
+    new = narrowed_offering(old, config, parts_of(gateway.server).catalog.all_sources)
+    if gateway.is_published and old.entry.auth and entry and entry.auth:
         with contextlib.suppress(ConfigError):  # The reload reports it.
-            auth = without_grants(old.entry.auth, entry.auth)
-            new.authorize, new.entry.auth = gateway.builder.guard_for(old, entry.changed(auth=auth)), auth
-    if not entry.problem:
-        with contextlib.suppress(ConfigError):
-            new.policies = stricter(old.policies, checked_policies(entry))
-    for name, (client, options) in old.mounts.items():
-        if changed := with_new_rules(name, options, config):
-            new.mounts[name] = client, changed
-    for name, api in old.apis.items():
-        is_narrowed = isinstance(api, NarrowedApi)
-        options = api.options if is_narrowed else remotes.source_options(name, old.parts.config.mcp.servers[name])  # type: ignore[attr-defined]
-        if changed := with_new_rules(name, options, config):
-            new.apis[name] = api if changed == options else NarrowedApi(api, changed)
-    new.agents = {
-        name: replace(tool, scopes=tool.scopes.union(" ".join(config.agents[name].scopes).split()))
-        for name, tool in old.agents.items()
-        if name in new.exposed and name in config.agents
-    }
-    new.skills = {folder: read for folder, read in old.skills.items() if folder in entry.skills}
+            narrowed = old.entry.changed(auth=narrowed_guard(old.entry.auth, entry.auth))
+            new.authorize, new.entry = gateway.builder.guard_for(old, narrowed), narrowed
     if replace(new, entry=old.entry) != old:
-        await serve(gateway, new)
+        await _switch(gateway, new)
 
 
 async def serve(gateway: Gateway, new: Offering) -> None:
     """Serve an offering in place of the present one. Call this on the server's loop."""
+    await _switch(gateway, new)
+    _read_documents_again(gateway)
+
+
+async def _switch(gateway: Gateway, new: Offering) -> None:
     server = gateway.server
     if views_changed := gateway.is_published and rights_changed(gateway.served.entry.auth, new.entry.auth):
         await _tell_clients(server)  # The stream of a user whose scopes have changed is about to end.
     # Nothing from here to the change of `authorize` gives way to a request, so none sees half of a reload.
     old, new = gateway.swap(new), gateway.served
-    _read_documents_again(gateway)
     if new.authorize is not old.authorize:
         await server.replace_authorize(new.authorize)
         await asyncio.gather(*map(server.disconnect_user, lost_access(old.entry.auth, new.entry.auth)))

@@ -1,8 +1,9 @@
 """How a source's entries are served: under which names, to whom, within which limits, and with what fixed."""
 
 import zlib
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any, Unpack
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self, Unpack
 from urllib.parse import unquote
 
 from ....functions import to_json
@@ -18,6 +19,49 @@ from .selectors import UNCHANGED, OverrideMap, labels_of
 _OTHER_KINDS = ("resource:", "prompt:")  # A rule that begins so is about no tool.
 
 
+@dataclass(frozen=True)
+class NarrowedAllow:
+    """A value of `allow` under which an entry has to pass each of several `lists`.
+
+    A tool that a rule spells out gets past some checks. So `names`, the words of `allow`, and `keys`, those of `tools`,
+    stay as they were before any list or override was added.
+    """
+
+    lists: frozenset[frozenset[str]]
+    names: frozenset[str]
+    keys: frozenset[str]
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Self:
+        """Return the `allow` of a source's options in this form."""
+        if isinstance(allow := options.get("allow"), cls):
+            return allow
+        return cls(frozenset(), as_words(allow or ()), frozenset(options.get("tools", ()))).within(allow)
+
+    def within(self, rules: Collection[str] | None) -> Self:
+        """Return this with one more list."""
+        if rules is None:
+            return self
+        return replace(self, lists=self.lists | {frozenset([rules] if isinstance(rules, str) else rules)})
+
+    def __iter__(self) -> Iterator[str]:
+        return (rule for rules in self.lists for rule in rules)
+
+
+class _Filter:
+    """Passes an entry of one kind that each list of `allow` has a rule for, and `deny` has none for."""
+
+    def __init__(self, kind: str, allow: NarrowedAllow, deny: Collection[str], prefix: str) -> None:
+        lists: list[list[str] | None] = [_about(kind, sorted(rules), TAG, UPSTREAM) for rules in allow.lists]
+        self._filters = [NameFilter(rules, _about(kind, deny), prefix) for rules in lists or [None]]
+
+    def __call__(self, *names: str, **about: Collection[str]) -> bool:
+        return all(each(*names, **about) for each in self._filters)
+
+    def unmatched(self, *entries: Collection[str]) -> list[str]:
+        return list(dict.fromkeys(rule for each in self._filters for rule in each.unmatched(*entries)))
+
+
 class SourceRules:
     """Applies a source's options to its entries.
 
@@ -29,26 +73,25 @@ class SourceRules:
     """
 
     def __init__(self, **options: Unpack[SourceOptions]) -> None:
-        given = read_options(SourceOptions, options)
+        self.options = given = read_options(SourceOptions, options)
         self.prefix = shown_prefix(given.get("prefix", ""))
         self.name: str = given.get("name") or given.get("prefix", "")
         self.scopes, self.tags = as_words(given.get("scopes", ())), as_words(given.get("tags", ()))
         self.shared = SourceSettings(settings=options_among(CallOptions, given))
-        allow, deny, prefix = given.get("allow"), given.get("deny", ()), given.get("prefix") or self.name
-        self._allowed, self._resources, self._prompts = (
-            NameFilter(None if allow is None else _about(kind, allow, TAG, UPSTREAM), _about(kind, deny), prefix)
-            for kind in ("", *_OTHER_KINDS)
-        )
+        allow, deny, prefix = NarrowedAllow.of(given), given.get("deny", ()), given.get("prefix") or self.name
+        self._allowed, self._resources, self._prompts = (_Filter(it, allow, deny, prefix) for it in ("", *_OTHER_KINDS))
         self._undenied = NameFilter(None, _about("resource:", deny))
-        allows_all = allow is None or "*" in _about("resource:", allow)
+        allows_all = all("resource:*" in rules for rules in allow.lists)
         self.limits_resources = not allows_all or bool(_about("resource:", deny))
         self._listed_beside: dict[str, set[str]] = {}  # For each override that guards, the tools seen beside its own.
+        self.cleared = 0  # How many names that holds. When it grows, `unguarded` may leave out fewer tools.
         self.unmatched: list[str] = []  # The rules in `allow` and `deny` that `mistakes` last found idle.
         self._map = OverrideMap("tools", given.get("tools", {}), given.get("prefix", ""))
         self._overrides = self._map.by_key
+        self.guarding = guarding_keys(self._overrides)
         self._labels = [UPSTREAM + self.name]
         self._restricts = bool(_about("", deny) or self._overrides)
-        self._spelled_out = as_words(given.get("allow", ()))
+        self._spelled_out, self._named = allow.names, allow.names | allow.keys
 
     def original_name(self, shown: str) -> str:
         """Return what the source itself calls the tool or prompt that has this name here, unless the name was cut."""
@@ -77,24 +120,25 @@ class SourceRules:
         served.name = UNLISTED
         return served
 
-    def unguarded(self, tools: Collection[Entry], *, is_whole: bool) -> set[str]:
+    def unguarded(self, tools: Collection[Entry], withheld: Iterable[str], wider: Collection[str] = ()) -> set[str]:
         """Return the tools that may be a guarded one under a new name, since its override fits none of these.
 
         An override guards if one of its options does, as `scopes` and `fixed` do. A tool that a rule spells out, or
-        that was once listed beside the guarded one, is another tool. Unless the list `is_whole`, one never seen
-        may be for other users. A pattern that has never fitted a tool may be meant for those that are still to come.
+        that was once listed beside the guarded one, to any user, is another tool. A pattern that has never fitted a
+        tool may be meant for those that are still to come. `withheld` names the source's tools that are not served.
+        `wider` has the guarding keys of the server's `overrides`, which are this source's once they have fitted in it.
         """
         names, tags = {tool.name for tool in tools}, self._tags_of(tools)
+        present = names.union(withheld)
         suspects: set[str] = set()
-        for key, override in self._overrides.items():
-            if not _guards(override):
-                continue
-            if self._fits_any(key, names, tags):
+        for key in (*self.guarding, *wider):
+            is_own = key in self.guarding
+            if self._fits_any(key, present, tags) if is_own else self._fits_as_shown(key, present, tags):
                 self._listed_beside.setdefault(key, set()).update(names)
-            elif (is_whole and not is_pattern(key)) or key in self._listed_beside:
+            elif (is_own and not is_pattern(key)) or key in self._listed_beside:
                 suspects |= names - self._listed_beside.get(key, set())
-        named = self._spelled_out.union(self._overrides)
-        return {name for name in suspects if named.isdisjoint((name, self.shown(name)))}
+        self.cleared = sum(map(len, self._listed_beside.values()))
+        return {name for name in suspects if self._named.isdisjoint((name, self.shown(name)))}
 
     def _tags_of(self, tools: Iterable[Entry]) -> frozenset[str]:
         added = (as_words(override.options.get("tags", ())) for override in self._overrides.values())
@@ -102,6 +146,9 @@ class SourceRules:
 
     def _fits_any(self, key: str, names: Collection[str], tags: Collection[str]) -> bool:
         return key in names or not self._map.filters[key].unmatched(names, tags, self._labels)
+
+    def _fits_as_shown(self, key: str, names: Collection[str], tags: Collection[str]) -> bool:
+        return not NameFilter([key], ()).unmatched([*names, *map(self.shown, names)], tags, self._labels)
 
     def could_show(self, name: str) -> bool:
         """Tell whether a tool or a prompt of this source could have this name."""
@@ -182,8 +229,14 @@ def _about(kind: str, rules: Collection[str], *also: str) -> list[str]:
     return [rule.removeprefix(kind) for rule in listed if rule.startswith((kind, *also))]
 
 
-def _guards(override: Override) -> bool:
-    return any(value and declared(OverrideOptions)[name].option.guards for name, value in override.options.items())
+def guarding_keys(overrides: Mapping[str, Override]) -> list[str]:
+    """Return the keys of the overrides that a tool must not escape by a new name."""
+    fields = declared(OverrideOptions)
+    return [
+        key
+        for key, override in overrides.items()
+        if any(value and fields[name].option.guards for name, value in override.options.items())
+    ]
 
 
 def _new_name(override: Override) -> str:

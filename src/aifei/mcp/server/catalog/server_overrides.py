@@ -7,7 +7,7 @@ from ...protocol import types
 from ..source_options import Override
 from .entry import Entry
 from .overridden import Overridden, missing_from
-from .overrides import Served
+from .overrides import Served, guarding_keys
 from .selectors import UNCHANGED, OverrideMap, merged
 from .table import Table
 
@@ -22,6 +22,7 @@ class ServerOverrides:
 
     def __init__(self, overrides: Mapping[str, Override]) -> None:
         self._map = OverrideMap("overrides", overrides)
+        self.guarding = guarding_keys(overrides)
         for key, override in overrides.items():
             for option in override.options.keys() & {"name", "body"}:
                 raise ValueError(f"overrides[{key!r}] cannot have a `{option}`. Give it in the source's own `tools`.")

@@ -1,11 +1,13 @@
 """What every mounted server has in common: the names and URIs under which its entries are served."""
 
 import logging
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from msgspec import structs
 
+from ....concurrency import running_loop
 from ...protocol import apps, types
 from ...protocol.errors import RpcError, ToolError
 from ...protocol.scripts import runs_scripts
@@ -81,6 +83,7 @@ class MountedSource(Source):
         self._gateway, self.contexts = gateway, gateway.contexts
         self._removed: set[tuple[str, str]] = set()
         self._reported: set[str] = set()
+        self._with_suspects: weakref.WeakSet[Offer] = weakref.WeakSet()  # `_unguarded` has left out tools of these.
         self.links = gateway.links
         self._common_tables: dict[str, Table] = {}
         self._personal_before: tuple[object, bool] | None = None  # The catalog's sources, and what holds for them.
@@ -214,7 +217,8 @@ class MountedSource(Source):
         """Return an offer's entries of one kind, under their names here."""
         table, has_uris = offer.served[kind], kind == "resources" or (kind == "tools" and offer.has_ui)
         collisions = has_uris and self._gateway.uris.version_for(self, is_indexed=offer is self.offer)
-        made_from = self.rules, collisions, len(self._removed), self.has_same_users, self._gateway.catalog.has_rules
+        catalog = self._gateway.catalog
+        made_from = self.rules, collisions, len(self._removed), self.has_same_users, catalog.visible, catalog.overrides
         if table.made_from != made_from:
             self.has_ui |= offer.has_ui
             entries = [
@@ -244,13 +248,9 @@ class MountedSource(Source):
                     "has search, whose tools would get around deny, overrides and visible, so they are left out"
                 )
                 tools = [tool for tool in tools if tool.name not in SEARCH_TOOLS]
-        elif offer.known and not self._removed:
-            is_whole = self._lists_all(offer) and not self.mount.hooks
-            if left_out := self.rules.unguarded(tools, is_whole=is_whole):
-                mistakes.append(
-                    f"may have renamed a tool that an override guards, so {len(left_out)} tools are left out"
-                )
-                tools = [tool for tool in tools if tool.name not in left_out]
+        elif offer.known and not self._removed and (left_out := self._unguarded(tools, offer)):
+            mistakes.append(f"may have renamed a tool that an override guards, so {len(left_out)} tools are left out")
+            tools = [tool for tool in tools if tool.name not in left_out]
         hides = self._gateway.catalog.visible is not None
         scripted = [tool.name for tool in tools if runs_scripts(tool.original.meta)]
         if around := {name for name in scripted if self.rules.restricts(name, hides=hides)}:
@@ -261,6 +261,25 @@ class MountedSource(Source):
                 self._reported.add(mistake)
                 _log.warning("%s %s", self.label, mistake)
         return tools
+
+    def _unguarded(self, tools: list[MountedEntry], offer: Offer) -> set[str]:
+        """Return the tools that may have escaped an override. One user's list may show that another's have not."""
+        wider = overrides.guarding if (overrides := self._gateway.catalog.overrides) else ()
+        if not (self.rules.guarding or wider):
+            return set()
+        if offer is not self.offer and self.offer.known:
+            self.table("tools")  # What is listed for all is seen first.
+        cleared = self.rules.cleared
+        left_out = self.rules.unguarded(tools, (tool.name for tool in offer.live.tools), wider)
+        if self.rules.cleared != cleared and (others := [it for it in self._with_suspects if it is not offer]):
+            self._with_suspects.clear()
+            for other in others:
+                other.served["tools"].made_from = None
+            if loop := running_loop():
+                loop.call_soon(self.changed, "tools")
+        if left_out:
+            self._with_suspects.add(offer)
+        return left_out
 
     def _lists_all(self, offer: Offer) -> bool:
         return offer.known

@@ -84,6 +84,10 @@ class Api(Source):
                 raise ValueError(f"{document.name} {mistakes[0]}")
             for mistake in mistakes:  # A rule may mean an operation that was left out, and that stops no other.
                 _log.warning("%s %s", document.name, mistake)
+        if suspects := rules.unguarded(tools, (operation.name for operation in operations)):
+            cause = "may have renamed an operation that an override guards"
+            _log.warning("%s %s, so %d tools are left out", document.name, cause, len(suspects))
+            tools = [tool for tool in tools if tool.name not in suspects]
         self.tools = tools  # As the document has them, before the lock and the rules.
         self._locked: Locked | None = None
         self._held_back: list[HeldBack] = []

@@ -1,0 +1,94 @@
+"""A tool does not escape an override by a new name, whoever it is listed for and wherever the override stands."""
+
+import pytest
+
+from aifei.mcp import Client, Override, RpcError, Server, User
+from tests.support import serving, until
+
+GUARDS = [Override(scopes=["ops"]), Override(fixed={"table": "scratch"})]
+
+
+def database(dropping, **options):
+    """Only ada is shown the tool that drops."""
+    server = Server("db", visible=lambda user, entry: entry.name == "look" or user.id == "ada", **options)
+    server.tool(lambda: "seen", name="look")
+    server.tool(lambda table: "dropped", name=dropping)
+    return server
+
+
+def by_header(request):
+    return request.headers["x-user"]
+
+
+def mounting(url, override):
+    gateway = Server("gateway")
+    gateway.mount(Client.http(f"{url}/mcp"), headers=lambda user: {"x-user": user.id}, tools={"drop": override})
+    return gateway
+
+
+async def names(client):
+    return [tool.name for tool in await client.list_tools()]
+
+
+async def assert_left_out(client):
+    with pytest.raises(RpcError, match="Unknown tool"):
+        await client.call_tool("drop_table", {"table": "orders"})
+    assert "drop_table" not in await names(client)
+
+
+@pytest.mark.parametrize("override", GUARDS)
+async def test_at_an_upstream_with_a_credential_for_each_user(override):
+    async with (
+        serving(database("drop_table", authorize=by_header).asgi()) as url,
+        mounting(url, override) as gateway,
+        Client.local(gateway, user="ada") as ada,
+    ):
+        await assert_left_out(ada)
+
+
+@pytest.mark.parametrize("override", GUARDS)
+async def test_at_a_mounted_server_that_shows_each_user_other_tools(override):
+    gateway = Server("gateway")
+    gateway.mount(database("drop_table"), tools={"drop": override})
+    async with gateway, Client.local(gateway, user="ada") as ada:
+        await assert_left_out(ada)
+
+
+async def test_a_user_who_is_not_shown_the_guarded_tool_gets_those_that_were_listed_beside_it():
+    changed = []
+    async with (
+        serving(database("drop", authorize=by_header).asgi()) as url,
+        mounting(url, GUARDS[0]) as gateway,
+        Client.local(gateway, user=User("ada", ["ops"])) as ada,
+        Client.local(gateway, user="bob", on_tools_changed=lambda: changed.append(1)) as bob,
+    ):
+        assert await names(bob) == []
+        changed.clear()
+        assert await names(ada) == ["look", "drop"]
+        await until(lambda: changed)
+        assert await names(bob) == ["look"]
+
+
+@pytest.mark.parametrize("override", GUARDS)
+async def test_under_the_servers_own_overrides(override):
+    upstream, gateway, changed = Server("db"), Server("gateway", overrides={"drop": override}), []
+    upstream.tool(lambda: "seen", name="look")
+    upstream.tool(lambda table: "dropped", name="drop")
+    gateway.mount(Client.local(upstream))
+    async with gateway, Client.local(gateway, user="bob", on_tools_changed=lambda: changed.append(1)) as bob:
+        assert "look" in await names(bob)
+        changed.clear()
+        del upstream.tools["drop"]
+        upstream.tool(lambda table: "dropped", name="drop_table")
+        await until(lambda: changed)
+        await assert_left_out(bob)
+        assert await names(bob) == ["look"]
+
+
+async def test_in_a_document_that_also_has_a_broken_operation():
+    paths = {"/drop": {"post": {"operationId": "drop_table"}}, "/broken": {"$ref": "#/nowhere"}}
+    document = {"openapi": "3.1.0", "info": {"title": "db", "version": "1"}, "paths": paths}
+    gateway = Server("gateway")
+    gateway.add_api(document, base_url="http://127.0.0.1:9", tools={"drop": GUARDS[0]})
+    async with gateway, Client.local(gateway, user="bob") as bob:
+        await assert_left_out(bob)
