@@ -1,6 +1,7 @@
 """The pages of a login, in Chromium at a phone's width and without scripts."""
 
 import asyncio
+from urllib.parse import urlsplit
 
 import pytest
 from aiohttp import web
@@ -127,3 +128,21 @@ async def test_a_call_outlasts_the_clients_timeout_while_the_person_finds_their_
         await page.goto(link)
         assert "You are logged in" in await enter(page, "ada-token")
         assert (await call).text == "ada"
+
+
+@pytest.mark.parametrize(("button", "said"), [("Allow", "You are logged in"), ("Deny", "did not allow this")])
+async def test_the_clients_last_page_is_the_same_after_a_reload_though_its_port_has_closed(new_site, button, said):
+    site, addresses = await new_site(), asyncio.Queue()
+    async with open_page(viewport={"width": WIDTH, "height": 640}) as page:
+        login = asyncio.create_task(OAuth(store=MemoryTokenStore()).login(site.url, browser=addresses.put))
+        await page.goto(await addresses.get())
+        await page.get_by_role("button", name=button).click()
+        await asyncio.gather(login, return_exceptions=True)
+        while not await page.evaluate("navigator.serviceWorker.getRegistration().then((it) => !!it?.active)"):
+            await asyncio.sleep(0.05)
+        assert said in (first := await read(page))
+        with pytest.raises(ConnectionError):
+            await asyncio.open_connection("127.0.0.1", urlsplit(page.url).port)
+        for _ in range(2):
+            await page.reload()
+            assert await read(page) == first
