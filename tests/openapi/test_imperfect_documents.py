@@ -70,8 +70,29 @@ async def test_a_record_goes_back_without_the_nulls_that_its_document_forbids(ap
     fetched = {"name": "a", "note": None, "more": None, "parts": [{"tag": None, "due": None}]}
     assert not (await client.call_tool("it", fetched)).is_error
     assert json.loads(api.last.body) == {"name": "a", "more": None, "parts": [{"due": None}]}
-    assert (await client.call_tool("it", fetched | {"name": None})).is_error
+
+
+@pytest.mark.parametrize("method", ["put", "post"])
+async def test_a_null_that_cannot_be_left_out_goes_back_as_it_is(api, connect, method):
+    parts = {"type": "array", "items": {"$ref": "#/x-part"}}
+    show = record("name", "parts", name=STRING, parts=parts, labels={"additionalProperties": STRING})
+    query = parameter("q", "query", STRING) | {"required": True}
+    client = await connect(one(query, method=method, body=content(show)) | {"x-part": record("tag", tag=STRING)})
+    fetched = {"name": None, "parts": [{"tag": None}, None], "labels": {"a": None}}
+    assert not (await client.call_tool("it", fetched | {"q": "a"})).is_error
+    assert json.loads(api.last.body) == fetched
+    for wrong, said in ({"q": None}, "$.q"), ({"parts": [{"tag": 1}]}, "$.parts[0].tag"), ({"parts": [{}]}, "tag"):
+        assert said in (await client.call_tool("it", fetched | {"q": "a"} | wrong)).text
+    assert (await client.call_tool("it", {"q": "a", "name": None, "parts": None})).is_error
     assert len(api.seen) == 1
+
+
+async def test_a_body_that_the_document_omits_is_refused_with_the_way_to_add_it(api, connect):
+    client = await connect(one(method="post"))
+    assert "an override's `body`" in (await client.call_tool("it", {"body": {"job": 1}})).text
+    client = await connect(one(method="post"), tools={"it": Override(body={"application/json": {}})})
+    assert not (await client.call_tool("it", {"body": {"job": 1}})).is_error
+    assert [seen.body for seen in api.seen] == [b'{"job":1}']
 
 
 @pytest.mark.parametrize(

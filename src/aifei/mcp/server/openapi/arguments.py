@@ -15,7 +15,7 @@ from ....functions.validator import unknown_name
 from .bodies import Body, is_json, read_body
 from .document import Broken, Document, Json, as_dict, as_list, as_text, is_true
 from .merging import types_of
-from .nulls import without_forbidden_nulls
+from .nulls import admitting_nulls, without_forbidden_nulls
 from .operations import Operation
 from .paths import VARIABLE, check_value, literal, split_template
 from .schemas import FILE, LONGEST_DESCRIPTION, Schemas, shortened, with_note
@@ -27,6 +27,7 @@ _SIGNS = {"<=": "_lte", ">=": "_gte", "!=": "_ne", "<": "_lt", ">": "_gt"}
 # OpenAPI says to ignore the first three. The others would change where the request goes, or how it is framed.
 _OWN_HEADERS = {"accept", "content-type", "authorization", "host", "content-length", "transfer-encoding", "cookie"}
 _OWN_HEADERS |= {"connection", "upgrade", "te", "expect", "proxy-authorization", "accept-encoding"}
+_NO_BODY = "The API's document describes no body here. Whoever runs this server can add one with an override's `body`."
 
 
 class Draft(Struct):
@@ -85,6 +86,7 @@ class Arguments:
         parameters = self._usable(given, fixed_query, supplied)
         self._body: Body | None
         self._body, body_schema = read_body(document, schemas, request_body) or (None, {})
+        self._lacks_body = not self._body and operation.method.upper() in ("POST", "PUT", "PATCH")
         self._own_names = {each["name"] for each in parameters} | as_dict(body_schema.get("properties")).keys()
         for parameter in parameters:
             self._add_parameter(document, schemas, parameter)
@@ -228,7 +230,8 @@ class Arguments:
     def _check_further(self, name: str) -> None:
         """Raise `ArgumentError` for a name that is not listed, unless the body may have it as a further field."""
         if self._extra is False:
-            raise unknown_name("argument", name, list(self._properties))
+            error = unknown_name("argument", name, list(self._properties))
+            raise ArgumentError(f"{error} {_NO_BODY}") if self._lacks_body else error
         # Go reads `Branch` as `branch`, and a form's `branch[]` is `branch` too. Either would avoid a rule on it.
         known = self._folded.get(name.partition("[")[0].casefold())
         if known is not None and name not in self._own_names:
@@ -256,10 +259,17 @@ class Arguments:
         except ArgumentError:
             kept = without_forbidden_nulls(arguments, [self.schema], self.schema.get("$defs", {}))
             # A call with nothing but such nulls means to clear fields, and must not seem to have done so.
-            if kept == arguments or kept.keys() <= {*self._parameters, self._key_field}:
+            if all(it is None or name in self._parameters or name == self._key_field for name, it in kept.items()):
                 raise
-            self._validator.check(arguments := kept)
+            self._key_validator.check({name: it for name, it in kept.items() if name in self._parameters})
+            self._record_validator.check(arguments := kept)
         return arguments
+
+    @functools.cached_property
+    def _record_validator(self) -> Validator:
+        """Checks a fetched record. A null that cannot be left out is sent as it is, for the API to judge."""
+        is_json_body = self._body and self._body.kind == "json"
+        return Validator(admitting_nulls(self.schema)) if is_json_body else self._validator
 
     def _place_key(self, key: str, arguments: Json) -> None:
         """Give a fetched record's one key to both the path and the body, each in the type that it has there."""

@@ -23,6 +23,26 @@ def without_forbidden_nulls(value: Any, schemas: list[Any], definitions: Json) -
     return kept
 
 
+def admitting_nulls(schema: Any) -> Any:
+    """Return a schema that also takes null for each field and each item, at any depth."""
+    if not isinstance(schema, dict):
+        return schema
+    changed = dict(schema)
+    for key, inner in schema.items():
+        if key in ("items", "additionalProperties"):
+            changed[key] = _or_null(inner)
+        elif key in ("properties", "patternProperties", "$defs"):
+            changed[key] = {name: _or_null(each) for name, each in inner.items()}
+        elif key in ("prefixItems", "anyOf"):
+            changed[key] = [_or_null(each) for each in inner]
+    return changed
+
+
+def _or_null(schema: Any) -> Any:
+    # Unlike `anyOf`, this reports the inner schema's own error.
+    return {"if": {"type": "null"}, "else": admitting_nulls(schema)} if isinstance(schema, dict) else schema
+
+
 def _keeps_null(name: str, own: list[Any], parents: list[Json], definitions: Json) -> bool:
     if any(name in as_list(parent.get("required")) for parent in parents):
         return True
