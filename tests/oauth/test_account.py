@@ -224,6 +224,35 @@ async def test_each_person_logs_in_to_an_api_with_no_set_up(from_file, stack, ap
     assert await ask(origin, "eve-token", "git_me") in issuer.secrets
 
 
+@pytest.mark.parametrize("protocol", ["2025-11-25", "2026-07-28"])
+async def test_a_call_of_an_api_waits_for_the_scope_that_it_asks_for(from_file, tmp_path, stack, issuer, protocol):
+    done, challenge = [], {"WWW-Authenticate": 'Bearer error="insufficient_scope", scope="write"'}
+
+    async def api(request):
+        if request.path == "/change" and "write" in issuer.logins[-1].get("scope", ""):
+            done.append(request.method)
+            return web.Response(status=303, headers={"Location": "/result"})
+        if request.path == "/result":
+            return web.Response(status=403, headers={name: it.replace("write", "x") for name, it in challenge.items()})
+        return web.Response(status=403, headers=challenge) if request.path == "/change" else web.Response(status=404)
+
+    async def person(request):
+        await visit(request.url, "ada-token")
+        return True
+
+    url = await stack.enter_async_context(answering(api))
+    auth = {"perUser": True, "issuer": issuer.url, "scopes": ["read"]}
+    paths = {"/change": {"post": {"operationId": "change"}}}
+    (tmp_path / "change.yml").write_text(yaml.safe_dump(DOCUMENT | {"paths": paths}))
+    origin = await from_file({"git": {"openapi": "change.yml", "baseUrl": url, "auth": auth}}, auth=USERS)
+    async with connect(f"{origin}/mcp", "ada", on_elicit=person, protocol=protocol) as client:
+        await client.call_tool("git_login")
+        # Nobody is asked once the write is done, since the call might then be repeated.
+        assert "The POST was carried out" in await failure(client, "git_change")
+    assert done == ["POST"]
+    assert [login["scope"] for login in issuer.logins] == ["read", "read write"]
+
+
 async def test_a_person_under_sign_on_lends_the_providers_token_and_ends_an_application(from_file, api, vendor):
     site = Site(provider := await vendor(), free_port())
     login = {"provider": provider.url, "clientId": APP, "clientSecret": SECRET, "allow": ["domain:acme.example"]}

@@ -115,7 +115,10 @@ def mount_options(name: str, entry: RemoteConfig) -> dict[str, Any]:
 
 def _login_of_caller(prefix: str) -> UserLogin:
     """Return the login that the gateway adds under this prefix. It does so after the API is built."""
-    return UserLogin(lambda ctx, is_call: account_of_context(ctx).logins._credentials(prefix, ctx, is_call))
+    return UserLogin(
+        lambda ctx, is_call: account_of_context(ctx).logins._credentials(prefix, ctx, is_call),
+        lambda ctx, error: account_of_context(ctx).logins._renew(prefix, ctx, error),
+    )
 
 
 def api_arguments(name: str, entry: RemoteConfig) -> tuple[Any, Any]:

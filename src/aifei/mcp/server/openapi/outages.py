@@ -17,6 +17,8 @@ class Outages:
 
     def failed(self, text: str, reason: Reason) -> CallError:
         """Take note of a request that got no usable answer, and return its error."""
+        if reason is Reason.CREDENTIAL_NEEDED:  # That says nothing of the API's health.
+            return CallError(text, reason)
         if reason is not Reason.UPSTREAM_DOWN:
             self._health.note_error(text)
         elif self._health.failed(text):

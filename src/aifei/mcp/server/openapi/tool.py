@@ -108,13 +108,14 @@ class OperationTool(Entry):
             headers["cookie"] = "; ".join(filter(None, [headers.get("cookie"), *cookies]))
         address = self._base_url + draft.path
         url = f"{address}?{'&'.join(draft.query)}" if draft.query else address
+        limit = asyncio.timeout(None if exchange.deadlines else LONGEST_WAIT)
         if self._signer.login:
             from .logins import LoggedIn
 
-            sender = await LoggedIn(sender, self._signer.login, self._base_url, ctx, secrets).prepare()
+            sender = LoggedIn(sender, self._signer.login, self._base_url, ctx, secrets, limit)
         done = ""  # A caller who is told only of a later failure would send the write again.
         try:
-            async with asyncio.timeout(None if exchange.deadlines else LONGEST_WAIT):
+            async with limit:
                 answer = await sender.send(method, url, headers, draft.body, exchange.request)
                 if answer.status == 303 and method not in SAFE_METHODS:
                     done = f"The {method} was carried out, but its result could not be fetched.\n"
