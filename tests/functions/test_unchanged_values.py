@@ -10,6 +10,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Generic, Literal, NamedTuple, TypedDict, TypeVar, Union
 
+import attrs
 import msgspec
 import pydantic
 import pytest
@@ -51,6 +52,31 @@ def test_text_stays_text_in_a_union_with_str(kind, text):
     assert received(dict[str, kind] | dict[str, str], {"v": text}) == {"v": text}
     for record in (make_dataclass("Row", [("v", kind | str)]), pydantic.create_model("Row", v=(kind | str, ...))):
         assert repr(received(record, {"v": text}).v) == repr(text)
+
+
+@pytest.mark.parametrize(("kind", "text"), READ_FROM_TEXT.items())
+async def test_an_attrs_class_keeps_text_too_and_is_built_by_its_own_rules(kind, text):
+    @attrs.define
+    class Row:
+        v: kind | str
+        _size: int = attrs.field(default=1, validator=attrs.validators.gt(0))
+        tags: list[str] = attrs.Factory(list)
+        twice: int = attrs.Factory(lambda row: row._size * 2, takes_self=True)
+        seen: bool = attrs.field(default=False, init=False)
+
+    assert repr(received(Row, {"v": text, "_size": 2})) == repr(Row(text, size=2, twice=4))
+    for wrong in ({"_size": 0}, {"seen": True}, {"tag": []}):
+        with pytest.raises(ArgumentError):
+            received(Row, {"v": text} | wrong)
+
+    def echo(row: Row) -> Row:
+        return row
+
+    server = Server()
+    server.tool(echo)
+    async with Client.local(server) as client:
+        result = await client.call_tool("echo", {"row": {"v": text}})
+    assert result.structured == {"v": text, "tags": [], "twice": 2, "seen": False}
 
 
 def test_a_union_converts_only_what_no_member_takes_as_it_is():

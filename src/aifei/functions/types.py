@@ -19,7 +19,7 @@ from typing import Annotated, Any, Literal, Union
 import msgspec
 
 from .annotations import Form, Node, TypeDefinition, is_named_tuple, resolve
-from .encoding import to_json
+from .encoding import field_names, to_json
 from .hints import is_pydantic, is_typed_dict, writes_aliases
 from .schema import ANY_MARK, ORDER_MARK, inline_refs, with_items, without_marks
 from .unions import branching, check_attempts, is_unchanged, remembering
@@ -113,7 +113,7 @@ def _bare(node: Node, mode: Mode, inside: Inside) -> Any:
         return _pydantic(node, kind, mode)
     if node.form is Form.ALIAS:
         return _named(node, inside, lambda inside: adapt(node.definition.value, mode, inside))
-    if node.form is Form.RECORD and (dataclasses.is_dataclass(kind) or _is_struct(kind) or is_typed_dict(kind)):
+    if node.form is Form.RECORD and (field_names(kind) is not None or is_typed_dict(kind)):
         return _named(node, inside, lambda inside: _record(node, mode, inside))
     if is_named_tuple(kind):
         return _named(node, inside, lambda inside: _named_tuple(node, mode, inside))
@@ -315,7 +315,7 @@ def _union(members: tuple[Any, ...]) -> Any:
 
 
 def _record(node: Node, mode: Mode, inside: Inside) -> Any:
-    """Adapt a dataclass, Struct or TypedDict. Where msgspec cannot take it, a twin is checked in its place."""
+    """Adapt a dataclass, an attrs class, a Struct or a TypedDict. Where needed, a twin is checked in its place."""
     if error := node.definition.error:
         raise error
     kind, fields = node.kind, node.definition.fields
@@ -331,8 +331,12 @@ def _record(node: Node, mode: Mode, inside: Inside) -> Any:
         if closed and isinstance(value, dict) and not value.keys() <= names:
             raise unknown_name("field", min(value.keys() - names), sorted(names))
         loaded = load(value, twin)
-        return loaded if type(loaded) is dict else kind(**msgspec.structs.asdict(loaded))
+        if type(loaded) is dict:
+            return loaded
+        given = msgspec.structs.asdict(loaded)
+        return kind(**{keywords.get(name, name): it for name, it in given.items()} if keywords else given)
 
+    keywords = {field.name: field.alias for field in getattr(kind, "__attrs_attrs__", ())}
     names = set(getattr(twin, "__struct_fields__", adapted))
     return _custom(build, lambda: describe(twin) | ({"additionalProperties": False} if closed else {}))
 
@@ -379,10 +383,26 @@ def _dataclass_fields(kind: Any, mode: Mode) -> dict[str, Any]:
     return specs
 
 
+def _attrs_fields(kind: Any, mode: Mode) -> dict[str, Any]:
+    import attr
+
+    def spec(default: Any) -> Any:
+        if isinstance(default, (list, dict, set)):  # msgspec refuses a mutable default.
+            return msgspec.field(default_factory=default.copy)
+        if not hasattr(default, "takes_self"):
+            return msgspec.field(default=msgspec.NODEFAULT if default is attr.NOTHING else default)
+        # For NOTHING, the class calls a factory that needs the instance.
+        return msgspec.field(default_factory=(lambda: attr.NOTHING) if default.takes_self else default.factory)
+
+    names = field_names(kind) if mode == "output" else [field.name for field in attr.fields(kind) if field.init]
+    return {name: spec(getattr(attr.fields(kind), name).default) for name in names or ()}
+
+
 def _struct_twin(kind: Any, adapted: dict[str, Any], mode: Mode) -> Any:
     is_struct = _is_struct(kind)
-    specs = _struct_fields(kind) if is_struct else _dataclass_fields(kind, mode)
-    fields = [(name, adapted[name], spec) for name, spec in specs.items()]
+    read_fields = _dataclass_fields if dataclasses.is_dataclass(kind) else _attrs_fields
+    specs = _struct_fields(kind) if is_struct else read_fields(kind, mode)
+    fields = [(name, adapted.get(name, Any), spec) for name, spec in specs.items()]
     kept = ("tag", "tag_field", "forbid_unknown_fields", "array_like", "omit_defaults") if is_struct else ()
     options = {key: getattr(kind.__struct_config__, key) for key in kept}
     doc = None if (kind.__doc__ or "").startswith(f"{kind.__name__}(") else kind.__doc__  # A dataclass makes one up.
