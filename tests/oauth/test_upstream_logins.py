@@ -303,9 +303,13 @@ async def test_a_gateway_never_passes_on_its_callers_token():
     assert seen and "ada-token" not in str(seen)
 
 
-async def test_the_login_tool_says_so_when_an_expired_login_cannot_be_refreshed(gateway, issuer):
-    issuer.lifetime = 0.001
+@pytest.mark.parametrize(("lifetime", "status"), [(0.001, 404), (3600, 403)])
+async def test_the_login_tool_says_so_when_a_login_cannot_be_refreshed(gateway, issuer, lifetime, status):
+    issuer.lifetime = lifetime
     async with gateway() as address, connect(address, "ada") as client:
         await visit(link_in(await failure(client, "wiki_login")), "ada-token")
-        issuer.broken["/token"] = lambda: web.Response(status=404)
-        assert "was not renewed" in await failure(client, "wiki_login")
+        issuer.broken["/token"] = lambda: web.Response(status=status)
+        assert re.search(f"was not renewed.*HTTP {status}", await failure(client, "wiki_login"))
+        issuer.broken.clear()
+        assert "is logged in" in (await client.call_tool("wiki_login")).text
+    assert len(issuer.logins) == 1

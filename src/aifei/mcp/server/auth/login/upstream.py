@@ -112,6 +112,14 @@ class _UserAuth(PersonAuth):
                 await self.headers(self.url)
         return has_token()
 
+    async def refresh(self) -> None:
+        """Refresh the stored login now, if it can be, which shows whether it still works. Raises `OAuthError`."""
+        slot = self._slot(self.url)
+        async with slot.turn():
+            slot.take(login := await self._load(slot.server), "store")
+            if login and login.refresh_token:
+                await self._renew(slot, login)
+
     async def prepare(self, redirect_uri: str, more: tuple[str, ...]) -> tuple[Discovery, Login]:
         """Return where to log in, and the login that has no tokens yet."""
         found, scopes = await self._survey(self.url)
@@ -228,13 +236,13 @@ class UpstreamLogins:
             del self._auths[key]
 
         async def log_in(ctx: Context) -> str:
-            auth = await self._require_login(name, ctx, may_ask=True)
             try:
-                await auth.headers(auth.url)
+                await self._auth(name, user_id_of(ctx)).refresh()
             except OAuthError as error:
                 _log.warning("A login to %s cannot be refreshed. %s", name, error)
                 advice = f"Try again later, or call {name}_logout and log in anew."
-                raise ToolError(f"The user's login to {name} has expired, and was not renewed. {advice}") from None
+                raise ToolError(f"The user's login to {name} is kept, but was not renewed. {error}. {advice}") from None
+            await self._require_login(name, ctx, may_ask=True)
             return f"The user is logged in to {name}."
 
         async def log_out(ctx: Context) -> str:
