@@ -42,7 +42,9 @@ async def test_entras_guests_and_addresses(new_site, claims, rule, admitted):
     assert await is_admitted(site) == admitted
 
 
-@pytest.mark.parametrize(("role", "admitted"), [("member", True), ("admin", True), ("billing_manager", False)])
+@pytest.mark.parametrize(
+    ("role", "admitted"), [("member", True), ("admin", True), ("billing_manager", False), ("other", False)]
+)
 async def test_a_billing_manager_is_no_member(new_site, role, admitted):
     site = await new_site(GitHub, allow=["org:acme"])
     site.vendor.lists["/user/memberships/orgs"] = [{"state": "active", "role": role, "organization": {"login": "acme"}}]

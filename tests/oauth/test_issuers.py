@@ -86,6 +86,16 @@ async def test_an_entra_token_needs_a_scope_or_a_role(entra, guard):
     assert [await status(url, token) for token in tokens] == [200, 200, 403, 403]
 
 
+@pytest.mark.parametrize(
+    ("host", "empty"), [("login.microsoftonline.com", 403), ("login.microsoftonline.com.example", 200)]
+)
+async def test_that_holds_for_entras_issuer_even_if_the_provider_is_not_named(issuer, guard, host, empty):
+    name = f"https://{host}/{TENANT}/v2.0"  # With `jwks_url`, nothing is fetched from there.
+    url = await guard(lambda url: JwtAuth(name, url, jwks_url=f"{issuer.url}/keys"))
+    tokens = (issuer.token(url, iss=name, **claims) for claims in ({"roles": ["Admin"]}, {"scp": "read"}, {}))
+    assert [await status(url, token) for token in tokens] == [200, 200, empty]
+
+
 async def test_roles_grant_nothing_at_another_issuer(url, issuer):
     assert (await post_call(url, issuer.token(url, roles=["write"]), "erase")).status == 403
 

@@ -53,6 +53,10 @@ class Provider(Struct, frozen=True, kw_only=True):
     own_email_domains: tuple[str, ...] = ()
     # Its UserInfo endpoint takes the access tokens that a login gives.
     has_userinfo: bool = True
+    # It gives every app a token for any API, with no scope in it, and leaves it to the API to refuse that.
+    gives_empty_tokens: bool = False
+    # The domains of its issuers. They only ever make a check stricter: an allowance needs the vendor's name.
+    domains: tuple[str, ...] = ()
 
 
 STANDARD = Provider()
@@ -73,6 +77,14 @@ PROVIDERS = {
             organization_claim="tid",
             email_verified_claim="xms_edov",
             has_userinfo=False,
+            gives_empty_tokens=True,
+            domains=(
+                "login.microsoftonline.com",
+                "login.microsoftonline.us",
+                "login.partner.microsoftonline.cn",
+                "sts.windows.net",
+                "ciamlogin.com",
+            ),
         ),
         Provider(
             name="cognito",
@@ -101,6 +113,12 @@ def provider_named(name: str | None) -> Provider:
     if name and name not in PROVIDERS:
         raise ValueError(f"There is no provider {name!r}; {suggest(name, PROVIDERS)}")
     return PROVIDERS[name] if name else STANDARD
+
+
+def provider_at(issuer: str) -> Provider:
+    """Return the row of the vendor in whose domains an issuer is, or the standard one."""
+    host = f".{urlsplit(issuer).hostname}"
+    return next((it for it in PROVIDERS.values() if any(host.endswith(f".{name}") for name in it.domains)), STANDARD)
 
 
 def provider_hint(has_departure: Callable[[Provider], bool]) -> str:

@@ -9,7 +9,7 @@ from cachetools import LRUCache
 from ...oauth.documents import secure_setting
 from ...oauth.signing import require_extra
 from ...protocol.errors import FORBIDDEN
-from ...protocol.issuers import is_guid, provider_hint, provider_named, scope_list
+from ...protocol.issuers import is_guid, provider_at, provider_hint, provider_named, scope_list
 from ..core.errors import Refusal
 from ..core.identity import Request, User
 from .bearer import BearerAuth, ScopeRules, audiences_of, groups_of, try_later
@@ -67,6 +67,7 @@ class JwtAuth(BearerAuth):
             raise ValueError("The audience is empty: without one, tokens meant for any service would be admitted.")
         self.issuer, self._provider = secure_setting(issuer), provider_named(provider)
         self.provider = self._provider.name
+        self._vendor = self._provider if self.provider else provider_at(self.issuer)
         self._tenants = {tenant.lower() for tenant in scope_list(tenants)}
         if is_shared(self.issuer, self._provider) != bool(self._tenants):
             raise ValueError(
@@ -141,8 +142,7 @@ class JwtAuth(BearerAuth):
             raise wrong_claim("aud", provider_hint(lambda row: row.audience_in_client_id) if helps else "")
         if provider.has_tenants and ("nonce" in claims or claims.keys().isdisjoint(("scp", "roles", "azp", "appid"))):
             raise BadToken("This is an ID token, and the server needs an access token.")
-        if provider.has_tenants and not any(claims.get(name) for name in provider.scope_claims):
-            # Entra gives every app of a tenant such a token for any API, and leaves it to the API to refuse.
+        if self._vendor.gives_empty_tokens and not any(claims.get(name) for name in self._vendor.scope_claims):
             raise Refusal(403, FORBIDDEN, "The token has neither a scope nor a role. Assign an app role to this app.")
 
     def user_id(self, claims: Mapping[str, Any]) -> str:

@@ -24,6 +24,7 @@ from .rules import Account
 _METADATA_TTL = 3600
 _MOST_PAGES = 20
 _USERINFO = "userinfo"
+_MEMBER_ROLES = ("admin", "member")  # GitHub also lists billing managers, who are no members.
 # These claims describe the ID token, and not the person.
 _TOKEN_CLAIMS = ("aud", "exp", "iat", "nbf", "nonce", "at_hash", "c_hash", "jti", "azp", "sid", "aio", "rh", "uti")
 
@@ -231,7 +232,7 @@ class GitHubProvider(IdentityProvider):
         emails = await api.rows("/user/emails") if "domain" in self._needs else []
         memberships = await api.rows("/user/memberships/orgs") if "org" in self._needs else []
         teams = await api.teams() if "group" in self._needs else []
-        members = [row for row in memberships if row.get("state") == "active" and row.get("role") != "billing_manager"]
+        members = [row for row in memberships if row.get("state") == "active" and row.get("role") in _MEMBER_ROLES]
         verified = [
             row["email"] for row in sorted(emails, key=lambda row: not row.get("primary")) if row.get("verified")
         ]
