@@ -7,7 +7,7 @@ import pytest
 
 from aifei.ai import Agent, ChatModel
 from aifei.bridge import Provider
-from aifei.mcp import Client
+from aifei.mcp import Client, McpError
 from tests.mcp.scripted import http_server, reply_to, response
 
 TOOLS = {"tools/list": {"tools": [{"name": "x", "inputSchema": {"type": "object"}}]}}
@@ -61,6 +61,18 @@ async def test_the_model_is_told_the_data_of_an_error():
         told = (await Agent(ChatModel("any", doer=model), tools=[provider]).ask("Go.")).text
     assert 'Internal error: {"missing":"occasion"' in told
     assert len(told) < 2100
+
+
+@pytest.mark.parametrize("status", [400, 403, 500, 503])
+async def test_the_data_of_an_error_is_kept_under_any_status(status):
+    async def script(message, head, writer):
+        if message.get("method") == "tools/call":
+            error = {"code": -32603, "message": "Internal error", "data": {"missing": "occasion"}}
+            return response(status, {"jsonrpc": "2.0", "id": message["id"], "error": error})
+
+    async with http_server(script, TOOLS) as url, Client.http(url) as client:
+        with pytest.raises(McpError, match='"missing":"occasion"'):
+            await client.call_tool("x")
 
 
 async def test_the_command_line_shows_the_data_of_an_error():

@@ -9,7 +9,7 @@ from ....concurrency.room import wait_for_room
 from ....redaction import Secrets, credentials_among
 from ....web import BodyTooLarge, Cookies, HttpClient, HttpError, Post, Response
 from ...protocol import messages
-from ...protocol.errors import TransportError
+from ...protocol.errors import RpcError, TransportError, explained
 from ...protocol.framing import EventReader, too_large
 from ..address import Address, Credentials, Pairs, lasting, lowered
 from ..call import Call, CredentialsChanged
@@ -174,10 +174,10 @@ def own_url(base: str, reference: str) -> str | None:
 
 
 def _reason_in(body: bytes) -> str:
-    """Return the message of a JSON-RPC error, or else the start of the body."""
+    """Return the message and the data of a JSON-RPC error, or else the start of the body."""
     with contextlib.suppress(messages.BadMessage):
         if (decoded := lenience.decode(body)) and (error := decoded[0].error) and error.message:
-            return error.message[:300]
+            return explained(RpcError(error.code, error.message[:300], error.data))
     return body[:300].decode(errors="replace")
 
 
