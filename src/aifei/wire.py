@@ -8,8 +8,6 @@ from typing import Any
 
 import msgspec
 
-from .redaction import is_credential_name
-
 _log = logging.getLogger("aifei.wire")
 _MOST_SHOWN = 4000
 _MOST_PARSED = 1 << 20
@@ -54,6 +52,8 @@ def blanked(node: Any, is_secret: bool = False) -> Any:
 
 
 def _is_secret(name: str) -> bool:
+    from .redaction import is_credential_name
+
     return name == "requestState" or is_credential_name(name)  # Whoever has that state can answer for the user.
 
 

@@ -2,9 +2,7 @@
 
 import os
 import re
-import unicodedata
 from collections.abc import Iterator, Mapping
-from pathlib import PurePath
 from typing import Any
 from urllib.parse import unquote
 
@@ -64,6 +62,8 @@ _KEYWORDS = (*_WITH_SCHEMAS, *_WITH_NAMED_SCHEMAS, *_WITH_VALUES)
 
 def is_within(path: str, folder: str) -> bool:
     """Tell whether a path is a folder or lies under it, also once the links on this machine are followed."""
+    from pathlib import PurePath
+
     if len(path) > _LONGEST_PATH or not path.isprintable() or _hides_a_step_up(path):
         return False
     readings = (os.path.normpath, os.path.realpath) if os.path.isabs(folder) else (os.path.normpath,)
@@ -72,6 +72,8 @@ def is_within(path: str, folder: str) -> bool:
 
 def _hides_a_step_up(path: str) -> bool:
     """Tell whether a path has a `..` whose effect depends on how a server decodes, trims or expands the path."""
+    import unicodedata
+
     if re.fullmatch(r"[\w./-]*", path, re.ASCII):
         return False
     decoded = unicodedata.normalize("NFKC", unquote(unquote(path)))

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Awaitable, Sequence
 from typing import Any
 
-from ...protocol.errors import RpcError, ToolError
+from ...protocol.errors import RpcError
 from ..calls.entrance import Entrance
 from ..context import Contexts
 from ..core.admission import check_mirrored_arguments
@@ -89,9 +89,9 @@ class Invoker:
         return exchange.inherited.show_errors if self._shown is None else self._shown
 
     def _wrap(self, entry: Entry) -> Handler:
-        handler = self.limited(entry, run := functools.partial(self._run, entry))
+        handler = self.limited(entry, functools.partial(self._run, entry))
         judge = functools.partial(standing_with, self._catalog, entry)
-        return self._rights.guarding(judge, handler if handler is run else _with_error_results(handler))
+        return self._rights.guarding(judge, handler)
 
     async def _run(self, entry: Entry, exchange: Exchange) -> Result:
         state, record = exchange.state, exchange.record
@@ -114,15 +114,3 @@ class Invoker:
             if isinstance(error, RpcError):
                 raise error from None
             return failure_result(error, exchange)
-
-
-def _with_error_results(handler: Handler) -> Handler:
-    """Let a policy fail a call just as its handler would."""
-
-    async def run(exchange: Exchange) -> Result:
-        try:
-            return await handler(exchange)
-        except ToolError as error:
-            return failure_result(error, exchange)
-
-    return run

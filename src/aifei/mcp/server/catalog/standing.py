@@ -1,11 +1,15 @@
 """How a user stands now with an entry whose call began earlier, perhaps under other rules."""
 
+from typing import TYPE_CHECKING
+
 from ..core.exchange import Exchange
 from ..core.identity import User
 from ..core.rights import Standing
 from .catalog import Catalog
 from .entry import UNLISTED, Entry
-from .overrides import Served, SourceRules
+
+if TYPE_CHECKING:
+    from .overrides import Served, SourceRules
 
 
 def standing_with(catalog: Catalog, entry: Entry, exchange: Exchange, user: User | None) -> Standing:
@@ -21,6 +25,8 @@ def standing_with(catalog: Catalog, entry: Entry, exchange: Exchange, user: User
 
 def as_served_now(catalog: Catalog, entry: Entry, exchange: Exchange) -> tuple[Entry | None, Standing]:
     """Return an entry under the present rules, or None if they refuse it, and its standing with one who may use it."""
+    from .overrides import Served
+
     entry = entry.before_overrides or entry
     present = _under_present_rules(catalog, entry, exchange) if isinstance(entry, Served) else _own(catalog, entry)
     if isinstance(present, Entry):
@@ -43,7 +49,7 @@ def _own(catalog: Catalog, entry: Entry) -> Entry | Standing:
     return next((table.entries[entry.name] for table in tables if entry.name in table.entries), removed)
 
 
-def _under_present_rules(catalog: Catalog, entry: Served, exchange: Exchange) -> Entry | Standing:
+def _under_present_rules(catalog: Catalog, entry: "Served", exchange: Exchange) -> Entry | Standing:
     for source in catalog.all_sources:
         rules: SourceRules | None = getattr(source, "rules", None)
         if rules and rules.shared.key == entry.source.key:

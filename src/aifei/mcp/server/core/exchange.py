@@ -6,19 +6,21 @@ import enum
 import os
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Raw, Struct, field, structs
 
 from ....concurrency import Account, Threads
-from ....functions.names import NameFilter
-from ....redaction import Blanker
 from ...protocol import messages
 from ...protocol.errors import RpcError
 from ...protocol.versions import LATEST_VERSION
 from .identity import Request, User
 from .params import NO_META, Meta, Params
 from .session import Channel, Session
+
+if TYPE_CHECKING:
+    from ....functions.names import NameFilter
+    from ....redaction import Blanker
 
 Result = dict[str, Any]
 """The result of a request, in its wire form. Values may be wire types or encoded JSON."""
@@ -188,14 +190,14 @@ class Exchange(Struct, frozen=True, eq=False):
     user: User | None
     mirrored: bool = False  # Its HTTP headers have to repeat parts of its parameters.
     source: str | None = None  # The one mount or API that the caller has asked for, under that one's own names.
-    selection: NameFilter | None = None  # The tools that `?tools=` in the URL narrows the catalog to.
+    selection: "NameFilter | None" = None  # The tools that `?tools=` in the URL narrows the catalog to.
     nested: bool = False  # It is a part of another exchange, such as a gateway's call of a mounted server.
     through_search: bool = False  # A model has named the tool to `call_tool`, so no host has seen its name.
     only_reads: bool = False  # It has come through `call_read_only_tool`.
     variables: Mapping[str, Any] = MappingProxyType({})  # The values in the URI of a resource template.
     inherited: Inherited = Inherited()
     threads: Threads | None = None  # The pool for its plain functions, if a `max_concurrency` has one.
-    blankers: tuple[Blanker, ...] = ()  # The patterns of `redact`, for its logs, reports and questions.
+    blankers: tuple["Blanker", ...] = ()  # The patterns of `redact`, for its logs, reports and questions.
     deadlines: tuple[Deadline, ...] = ()
     permits: tuple[Permit, ...] = ()  # In the order in which it took them.
     keeps_permits: bool = False  # It holds the only thread, so nobody else could use them during a question.

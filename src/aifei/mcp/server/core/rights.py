@@ -16,8 +16,9 @@ from typing import Any
 from msgspec import Struct
 
 from ....concurrency import call_on, running_loop, spawn
-from ...protocol.errors import FORBIDDEN, UNAVAILABLE, RpcError
+from ...protocol.errors import FORBIDDEN, UNAVAILABLE, RpcError, ToolError
 from ..limits import unavailable
+from .errors import failure_result
 from .exchange import Exchange, Result, replace
 from .identity import Request, User
 from .lifecycle import Loop, Service
@@ -177,7 +178,10 @@ class Rights(Service):
         return replace(exchange, user=await self.user_of(exchange))
 
     def guarding(self, judge: Judge, rest: Handler) -> Handler:
-        """Wrap the run of an entry, so that it ends with `Withdrawn` when its user's right does."""
+        """Wrap the run of an entry, so that it ends with `Withdrawn` when its user's right does.
+
+        This stands outside all policies, so it also lets them fail a call with `ToolError`, just as its handler would.
+        """
 
         async def run(exchange: Exchange) -> Result:
             if self._timer is None:
@@ -186,6 +190,8 @@ class Rights(Service):
             self._uses[use] = uses[use] = None
             try:
                 return await rest(exchange)
+            except ToolError as error:
+                return failure_result(error, exchange)
             finally:
                 task, use.task = use.task, None
                 del self._uses[use], uses[use]

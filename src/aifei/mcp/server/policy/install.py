@@ -3,11 +3,10 @@
 import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ....concurrency import is_async
 from ..catalog.entry import Entry, Policy
-from ..catalog.server_overrides import ServerOverrides
 from ..core.budgets import Budgets
 from ..core.dispatcher import Dispatcher
 from ..core.identity import User
@@ -23,6 +22,9 @@ from .rates import RateLimits
 from .redaction import redacting
 from .result_size import cap_results
 from .timeouts import Timeouts
+
+if TYPE_CHECKING:
+    from ..catalog.server_overrides import ServerOverrides
 
 Visible = Callable[[User | None, Entry], Any]
 
@@ -61,10 +63,14 @@ def report_calls(pipeline: Pipeline, dispatcher: Dispatcher, observer: Observer)
     dispatcher.on_refused.append(outcomes.refused)
 
 
-def rules_in(options: Mapping[str, Any]) -> tuple[Visible | None, ServerOverrides | None]:
+def rules_in(options: Mapping[str, Any]) -> tuple[Visible | None, "ServerOverrides | None"]:
     """Return a server's `visible` and `overrides` as its catalog takes them. Raises TypeError or ValueError."""
-    visible, overrides = options.get("visible"), options.get("overrides")
-    return _hiding_on_failure(visible) if visible else None, ServerOverrides(overrides) if overrides else None
+    visible = _hiding_on_failure(given) if (given := options.get("visible")) else None
+    if not options.get("overrides"):
+        return visible, None
+    from ..catalog.server_overrides import ServerOverrides
+
+    return visible, ServerOverrides(options["overrides"])
 
 
 def _hiding_on_failure(visible: Visible) -> Callable[[User | None, Entry], bool]:

@@ -2,17 +2,20 @@
 
 import functools
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from ....functions import to_json
-from ....redaction import Blanker
 from ...protocol import messages
 from ...protocol.errors import RpcError
 from ..catalog.entry import Entry
 from ..core.exchange import Exchange, Result, replace
 from ..core.methods import Handler
 from ..source_options import as_patterns
+
+if TYPE_CHECKING:
+    from ....redaction import Blanker
 
 
 def redacting(common: Collection[str] | None, entry: Entry, rest: Handler) -> Handler:
@@ -39,7 +42,7 @@ def redacting(common: Collection[str] | None, entry: Entry, rest: Handler) -> Ha
 
 
 @functools.lru_cache(maxsize=128)
-def _blanker(patterns: frozenset[str]) -> Blanker:
+def _blanker(patterns: frozenset[str]) -> "Blanker":
     from ....redaction.patterns import Patterns
 
     return Patterns(patterns)
