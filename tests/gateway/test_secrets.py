@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from aifei.mcp import Client, RpcError, Server
-from aifei.redaction import Secrets, credentials_among, credentials_in_command
+from aifei.mcp import Client, RpcError, Server, User
+from aifei.redaction import Secrets, credentials_among, credentials_in_command, without_link_secrets
 from tests.gateway import echoing_upstream
 from tests.support import ROOT, serving
 
@@ -101,11 +101,45 @@ async def test_what_is_kept_is_blanked():
         ("JIRA_PROJECT_KEY", "PLATFORM", set()),
         ("MAX_TOKENS", "1000000", set()),
         ("GIT_AUTHOR", "Ada Lovelace", set()),
-        ("POSTGRES_PASSWORD", "postgres", set()),
+        ("USE_AUTH", "true", set()),
+        ("PIN_CODE_SECRET", "4711", {"4711"}),
+        ("Cookie", "theme=dark; session=abcdefgh", {"theme=dark; session=abcdefgh", "abcdefgh"}),
     ],
 )
 def test_what_is_a_credential(name, value, expected):
     assert credentials_among([(name, value)]) == expected
+
+
+@pytest.mark.parametrize(
+    ("secret", "said", "expected"),
+    [
+        ("k3y9", "bad key k3y9.", "bad key [hidden]."),
+        ("k3y9", "u=a%3Dk3y9&k3y9x k3y9_list", "u=a%3D[hidden]&k3y9x k3y9_list"),
+        ("4711", {"pin": 4711, "price": 4711.5, "n": 14711}, {"pin": 0, "price": 4711.5, "n": 14711}),
+        ("a", {"SHOP_TOKEN": "a", "grade": "a"}, {"SHOP_TOKEN": "[hidden]", "grade": "a"}),
+        ("a", "a Bearer a, x=a, API_KEY=a", "a Bearer [hidden], x=a, API_KEY=[hidden]"),
+        ("42", '{"token": 42, "key": "42"}', '{"token": 42, "key": "[hidden]"}'),
+        ("postgres", "postgres://postgres:postgres@db", "postgres://postgres:[hidden]@db"),
+    ],
+)
+def test_a_short_or_ordinary_credential_is_blanked_and_the_data_around_it_is_not(secret, said, expected):
+    assert Secrets([secret]).in_value(said) == expected
+
+
+async def test_a_credential_is_known_by_its_origin_under_any_name(monkeypatch):
+    monkeypatch.setenv("OUR_SHOP_TOKEN", "quiet-words")
+    upstream = child(env={"SHOP": "at quiet-words", "PIN_SECRET": "k3y9", "REGION": "far-north"})
+    ada = User("ada", claims={"shop_token": "other-words", "team": "blue-team"})
+    async with Server("gateway") as gateway, Client.local(gateway, user=ada) as client:
+        gateway.mount(upstream, env=lambda user: {"OWN": user.claims["shop_token"], "TEAM": user.claims["team"]})
+        env = (await client.call_tool("show")).structured["env"]
+    assert [env[name] for name in ("SHOP", "PIN_SECRET", "OWN")] == ["at [hidden]", "[hidden]", "[hidden]"]
+    assert (env["REGION"], env["TEAM"]) == ("far-north", "blue-team")
+
+
+def test_a_link_in_a_log_loses_its_secret_parts():
+    text = "See https://ada:pw@example.com/in?link=abc and http://example.com/account#approval-1 now."
+    assert without_link_secrets(text) == "See https://example.com/in and http://example.com/account now."
 
 
 def test_a_header_in_a_command_is_read():

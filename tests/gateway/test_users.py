@@ -150,13 +150,12 @@ async def guarded(stack):
     """The URL of an upstream that knows users by their keys, and shows each a tool of their own."""
     upstream = sample.build(
         authorize=lambda request: (
-            request.headers.get("authorization", "").startswith("k-") and request.headers["authorization"]
+            request.headers.get("authorization", "").startswith("k-") and request.headers["authorization"][2:]
         ),
         visible=lambda user, entry: not entry.name.startswith("only-") or entry.name == f"only-{user.id}",
     )
-    # Longer keys would be blanked in what the upstream sends back.
-    for key in ("k-ada", "k-bob"):
-        upstream.tool(lambda: "mine", name=f"only-{key}")
+    for id in ("ada", "bob"):
+        upstream.tool(lambda: "mine", name=f"only-{id}")
     return await stack.enter_async_context(serving(upstream.asgi())) + "/mcp"
 
 
@@ -166,23 +165,23 @@ async def test_each_user_has_their_own_credential_and_list(connect, guarded, era
     pattern = Client.http(guarded, headers={"Authorization": "k-gateway"}, protocol=era)
     gateway = mounting(pattern, headers=lambda user: {"Authorization": vault[user.id]}, allow=["who", "only-*"])
     ada, bob, eve, sam, guest = [await connect(gateway, name) for name in ("ada", "bob", "eve", "sam", None)]
-    assert (await names(ada), await names(bob)) == (["up_who", "up_only-k-ada"], ["up_who", "up_only-k-bob"])
-    assert [(await it.call_tool("up_who")).structured["user"] for it in (ada, bob)] == ["k-ada", "k-bob"]
+    assert (await names(ada), await names(bob)) == (["up_who", "up_only-ada"], ["up_who", "up_only-bob"])
+    assert [(await it.call_tool("up_who")).structured["user"] for it in (ada, bob)] == ["ada", "bob"]
     with pytest.raises(RpcError, match="Unknown tool"):
-        await bob.call_tool("up_only-k-ada")
+        await bob.call_tool("up_only-ada")
     for client, why in (eve, "refused your credential"), (sam, "'sam' has none"), (guest, "not logged in"):
         assert await names(client) == [] and why in (await client.call_tool("up_who")).text
     vault |= {"sam": "k-sam", "eve": "k-eve"}
-    assert [(await it.call_tool("up_who")).structured["user"] for it in (sam, eve)] == ["k-sam", "k-eve"]
+    assert [(await it.call_tool("up_who")).structured["user"] for it in (sam, eve)] == ["sam", "eve"]
 
 
 async def test_a_child_gets_its_users_variables_and_its_stderr_its_name(connect):
     code = "import os, sys; from aifei.mcp import Server; print('disk full', file=sys.stderr, flush=True)\n"
-    code += "s = Server(); s.tool(lambda: os.environ['KEY'], name='key'); s.run()"
+    code += "s = Server(); s.tool(lambda: os.environ['KEY'].upper(), name='key'); s.run()"
     pattern = Client.stdio(sys.executable, "-c", code, env={"KEY": "common"}, on_stderr=(lines := []).append)
     gateway = mounting(pattern, env=lambda user: {"KEY": user.claims.get("key")})
     ada, sam = await connect(gateway, "ada", claims={"key": "adas"}), await connect(gateway, "sam")
-    assert (await ada.call_tool("up_key")).text == "adas" and "has none" in (await sam.call_tool("up_key")).text
+    assert (await ada.call_tool("up_key")).text == "ADAS" and "has none" in (await sam.call_tool("up_key")).text
     assert lines == ["[up] disk full"]
 
 
@@ -206,7 +205,7 @@ async def test_the_credentials_function_may_ask_the_user_and_give_an_auth_object
     gateway = mounting(Client.http(guarded), auth=log_in)
     ada = await connect(gateway, "ada", protocol=era, on_elicit=lambda request: visits.append(request.url) or True)
     assert await names(ada) == []
-    assert (await ada.call_tool("up_who")).structured["user"] == "k-ada"
+    assert (await ada.call_tool("up_who")).structured["user"] == "ada"
     assert len(visits) == 1 and "up_who" in await names(ada)
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 from aiohttp import web
 
-from aifei.mcp import Client
+from aifei.mcp import Client, Server, User
 from tests.gateway import echoing_upstream
 from tests.oauth.issuer import answering
 from tests.oauth.test_account import USERS, from_file, send  # noqa: F401
@@ -34,3 +34,16 @@ async def test_a_key_under_a_neutral_name_is_blanked(kind, from_file, stack):  #
     async with Client.http(f"{origin}/mcp", headers=bearer("ada-token")) as client:
         text = (await client.call_tool("shop_me" if kind == "api" else "shop_show")).text
     assert "at [hidden]" in text and "plain-words" not in text and "home-of-ada" in text
+
+
+async def test_a_key_that_a_function_puts_in_a_variable_is_blanked(stack):
+    async def variables(user, ctx):
+        return {"SHOP": f"at {await key(user, ctx)}"}
+
+    server = Server("acme", authorize=lambda request: "authorization" in request.headers and User("ada"))
+    key = server.add_secret("shop")
+    server.mount(Client.stdio(sys.executable, "-m", echoing_upstream.__name__, cwd=ROOT), env=variables)
+    origin = await stack.enter_async_context(serving(server.asgi()))
+    await send(origin, "ada", "save-key", name="shop", value="plain-words")
+    async with Client.http(f"{origin}/mcp", headers=bearer("ada-token")) as client:
+        assert (await client.call_tool("show")).structured["env"]["SHOP"] == "at [hidden]"

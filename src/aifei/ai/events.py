@@ -1,12 +1,12 @@
 """What a turn yields and returns, and the JSON form of each."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from types import UnionType
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
+from ..redaction import without_link_secrets
 from . import saving
 from .messages import Message, ToolCall, ToolResult, Usage
 from .saving import Json
@@ -53,7 +53,7 @@ class Failure:
     @property
     def _for_log(self) -> str:
         """The text without the queries of its URLs. A link in it may be one that logs its user in."""
-        return re.sub(r"(https?://[^\s?]+)\?\S+", r"\1?…", str(self))
+        return without_link_secrets(str(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _stored_failure, (self.source, _error_name(self))

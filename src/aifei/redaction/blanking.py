@@ -31,6 +31,10 @@ class Blanker:
     def _skips(self, field: bytes, token: bytes) -> bool:
         return field in _KIND_FIELDS and bool(re.fullmatch(_KIND, token))
 
+    def _is_labelled(self, field: bytes, token: bytes) -> bool:
+        """Tell whether a string is a secret only because of the field that it is in."""
+        return False
+
     def in_json(self, data: bytes, depth: int = 0) -> bytes:
         """Return valid JSON with its secrets blanked. If it has none, the result is equal to `data`."""
         if not self.may_be_in(data) and b'"blob"' not in data:
@@ -45,6 +49,8 @@ class Blanker:
             if colon:
                 field = string
                 return found[0] if re.fullmatch(_FIELD_NAME, string) else self._in_string(string, depth) + colon
+            if self._is_labelled(field, string):
+                return b'"%s"' % BLANK.encode()
             if field == b'"blob"':
                 string = self._in_blob(string, depth)
             return string if self._skips(field, string) else self._in_string(string, depth)

@@ -5,12 +5,16 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Self
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 SHORTEST = 6
 """A shorter value would also be found in ordinary words."""
+
+looked_up: ContextVar[set[str] | None] = ContextVar("looked_up", default=None)
+"""While this holds a set, that gets each key and token of a user's that is looked up."""
 
 # The patterns are compiled on first use, since many programs have no upstream.
 _WORDS = r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])"
@@ -25,8 +29,9 @@ _OTHER_NAME = (
 )
 # A function that gives a user's headers often gives these too.
 _PLAIN_HEADER = r"^accept\b|\b(agent|email|language|locale|org|organization|region|tenant|timezone|version)$"
-# Blanking the password of a tutorial would hide nothing, and would spoil names such as `postgres_query`.
-_WELL_KNOWN = frozenset({"changeme", "default", "disabled", "enabled", "example", "password", "postgres", "secret"})
+_SWITCHES = frozenset({"", "0", "1", "disabled", "enabled", "false", "no", "none", "null", "off", "on", "true", "yes"})
+# The passwords of tutorials. Blanking them everywhere would spoil data, and names such as `postgres_query`.
+_WELL_KNOWN = r"(?i)admin|changeme|default|example|guest|mysql|pass(word)?|postgres|redis|root|secret|test|token|user"
 _WITH_SCHEME = r"(?i)(bearer|basic|token|dpop) +(\S+)"
 _PAIR = r"""([\w.-]+)["']? *[=:] *(?:"([^"]*)"|'([^']*)'|((?i:bearer |basic )?[^\s;&,"'{]+))"""
 
@@ -54,6 +59,24 @@ def is_credential_name(name: str) -> bool:
     return bool(re.search(_SECRET_NAME, words)) and not re.search(_OTHER_NAME, words)
 
 
+def is_ordinary(credential: str) -> bool:
+    """Tell whether a credential is a word that data often has too, so that only a label tells the two apart."""
+    return len(credential) < 4 or bool(re.fullmatch(_WELL_KNOWN, credential))
+
+
+def note_lookup(credential: str) -> str:
+    """Return a user's key or token, and add it to `looked_up`."""
+    if (found := looked_up.get()) is not None:
+        found.add(credential)
+    return credential
+
+
+def credentials_of_user_in(values: Iterable[str], claims: Mapping[str, object]) -> set[str]:
+    """Return the claims that are named like credentials, and that are part of one of these values."""
+    sent = "\n".join(values)
+    return {it for name, it in claims.items() if isinstance(it, str) and it in sent and is_credential_name(name)}
+
+
 def credentials_among(named: Iterable[tuple[str, object]]) -> set[str]:
     """Return the credentials in values, each of which comes with its name, or with "" if it has none."""
     return {found for name, value in named if isinstance(value, str) for found in _credentials_in(name, value)}
@@ -73,7 +96,7 @@ def credentials_in_own_header(name: str, value: object, identity: Iterable[objec
         return credentials_filled_into(value)
     if value in identity or re.search(f"{_OTHER_NAME}|{_PLAIN_HEADER}", _words_of(name)):
         return set()
-    return credentials_among([("secret", value)])
+    return {it for it in credentials_among([("secret", value)]) if len(it) >= SHORTEST}
 
 
 def credentials_in_command(words: Sequence[str]) -> set[str]:
@@ -89,11 +112,21 @@ def _credentials_in(name: str, value: str) -> frozenset[str]:
     found = set(_in_value(name, value.strip()))
     # A value may hold named values itself, as a cookie, a connection string, JSON and `--token=x` do.
     for inner_name, *spellings in re.findall(rf"(?<![\w.-]){_PAIR}", value.replace('\\"', '"')):
-        found.update(_in_value("cookie" if name.lower() == "cookie" else inner_name, "".join(spellings)))
+        found.update(_in_value(inner_name, inner := "".join(spellings)))
+        if name.lower() == "cookie" and len(inner) >= SHORTEST:  # A short one is a setting, as `theme=dark` is.
+            found.update(_in_value("cookie", inner))
     for url in re.findall(r"""(?<![\w+])[\w+]+://[^\s"']+""", value):
         with contextlib.suppress(ValueError):
             found.update(_in_url(url))
-    return frozenset(it for it in found if len(it) >= SHORTEST and it.lower() not in _WELL_KNOWN)
+    found.update(it for it in _in_environment() if it in value)
+    return frozenset(it for it in found if it.lower() not in _SWITCHES)
+
+
+def _in_environment() -> Iterator[str]:
+    """Yield the credentials among this process's variables. They stay credentials under whatever name they are sent."""
+    for name in filter(is_credential_name, os.environ):
+        values = _in_value(name, os.environ.get(name, "").strip())
+        yield from (it for it in values if len(it) >= SHORTEST and not is_ordinary(it) and "://" not in it)
 
 
 def _in_value(name: str, value: str) -> Iterator[str]:

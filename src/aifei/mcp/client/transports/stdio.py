@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
 from ....concurrency import settle
-from ....redaction import credentials_among, credentials_in_command
+from ....redaction import SHORTEST, Secrets, credentials_among, credentials_in_command
 from ...protocol.errors import TransportError
 from ...protocol.framing import LineReader, LineWriter, Oversized
 from . import orphans
@@ -64,7 +64,9 @@ class StdioTransport(asyncio.SubprocessProtocol):
         self._stderr_tail = b""
         # Nobody needs a variable's value from stderr, so each long one is masked, whether or not it is a credential.
         secrets = credentials_among(env.items()) | credentials_in_command(command)
-        self._secrets = sorted(secrets | {value for value in env.values() if len(value) >= 8}, key=len, reverse=True)
+        self._credentials = Secrets(secrets)
+        long_values = {it for it in secrets if len(it) >= SHORTEST} | {it for it in env.values() if len(it) >= 8}
+        self._secrets = sorted(long_values, key=len, reverse=True)
         self._longest_secret = max((len(os.fsencode(value)) for value in self._secrets), default=0)
         self._open_pipes = {1, 2}
         self._has_spoken = False
@@ -170,7 +172,7 @@ class StdioTransport(asyncio.SubprocessProtocol):
     def _masked(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, "***")
-        return text
+        return self._credentials.in_text(text)
 
     @property
     def stderr_report(self) -> str:

@@ -1,8 +1,9 @@
 """Whether an upstream answers, as one worker has last seen it."""
 
 import datetime
-import re
 from collections.abc import Iterable
+
+from ....redaction import without_link_secrets
 
 _LONGEST_ERROR = 1000
 
@@ -17,8 +18,7 @@ class Health:
 
     def note_error(self, error: object) -> None:
         """Keep an error that does not show that the upstream is down, such as one slow call."""
-        # A query may hold a key, or a code that logs somebody in.
-        self.last_error = re.sub(r"(://[^\s?]*)\?\S+", r"\1", str(error)[:_LONGEST_ERROR])
+        self.last_error = without_link_secrets(str(error))[:_LONGEST_ERROR]
         self.last_error_at = datetime.datetime.now(datetime.UTC)
 
     def failed(self, error: object) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ....concurrency import resolve
-from ....redaction import credentials_filled_into, credentials_in_own_header
+from ....redaction import credentials_filled_into, credentials_in_own_header, credentials_of_user_in, looked_up
 from ...protocol.errors import RpcError, ToolError
 from ...protocol.reasons import CallError, Reason
 from ..context import Contexts
@@ -53,14 +53,15 @@ class CredentialHooks:
             if credentials.get(name) is not None:
                 continue
             try:
-                if needs_context:
-                    back, ctx = self._contexts.open(exchange)
-                    with back:
-                        given = await resolve(hook(exchange.user, ctx))
-                else:
-                    given = await resolve(hook(exchange.user))
+                secrets: set[str] = set()
+                given = await (
+                    self._ask_with_context(hook, exchange, secrets) if needs_context else resolve(hook(exchange.user))
+                )
                 credentials[name] = given if name == "auth" else _as_texts(given)
-                if name != "auth" and credentials[name] and (secrets := _secrets_in(name, given, exchange.user)):
+                if name != "auth" and credentials[name]:
+                    secrets |= _secrets_in(name, given, exchange.user)
+                    secrets |= credentials_of_user_in(credentials[name].values(), getattr(exchange.user, "claims", {}))
+                if secrets:
                     credentials["secrets"] = credentials.get("secrets", {}) | dict.fromkeys(secrets, name)
             except Exception as error:
                 if isinstance(error, ToolError) or (isinstance(error, RpcError) and not error.remote):
@@ -73,6 +74,16 @@ class CredentialHooks:
                 who = f"the user {exchange.user.id!r} has none" if exchange.user else "this caller is not logged in"
                 raise CallError(f"{label} needs each user's own credential, and {who}.", Reason.CREDENTIAL_NEEDED)
         return credentials
+
+    async def _ask_with_context(self, hook: Callable[..., Any], exchange: Exchange, secrets: set[str]) -> Any:
+        """Ask one function. `secrets` gets each key and token of the user's that it looks up."""
+        back, ctx = self._contexts.open(exchange)
+        token = looked_up.set(secrets)
+        try:
+            with back:
+                return await resolve(hook(exchange.user, ctx))
+        finally:
+            looked_up.reset(token)
 
 
 def _secrets_in(kind: str, given: Mapping[str, Any], user: User | None) -> set[str]:

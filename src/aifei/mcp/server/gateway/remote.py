@@ -4,7 +4,6 @@ import asyncio
 import contextvars
 import functools
 import logging
-import re
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,6 +12,7 @@ import msgspec
 from msgspec import Raw, Struct, field
 
 from ....concurrency import spawn
+from ....redaction import without_link_secrets
 from ...protocol import errors, messages, types
 from ...protocol.errors import McpError, RpcError, ToolError, TransportError, resource_not_found
 from ...protocol.exchange import Upstream
@@ -236,7 +236,7 @@ class RemoteSource(MountedSource):
         except (ToolError, RpcError) as error:
             if is_whole and (isinstance(error, _Failure) or exchange.source is not None):
                 raise
-            self.leave_out(exchange, _without_links(error))
+            self.leave_out(exchange, without_link_secrets(str(error)))
             return Table()
 
     async def _table_with(self, kind: str, name: str, exchange: Exchange) -> Table:
@@ -484,8 +484,3 @@ class RemoteSource(MountedSource):
 def _is_renewal(before: User, now: User) -> bool:
     """Tell whether a user only has a newer token, so that a running call may finish with the older credential."""
     return before.claims.get("exp") != now.claims.get("exp")
-
-
-def _without_links(error: Exception) -> str:
-    """Return an error's text for the log. A link in it may be one that logs its user in."""
-    return re.sub(r"https?://\S+", "(a link)", str(error))

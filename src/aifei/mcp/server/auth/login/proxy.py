@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote, unquote_plus, urlencode, urlsplit
 
 from .....network import Zone, is_loopback
+from .....redaction import note_lookup
 from ....oauth.documents import canonical, secure_setting
 from ....oauth.errors import OAuthError, Refused
 from ....oauth.signing import require_extra
@@ -160,7 +161,7 @@ class OAuthProxy(BearerAuth):
     async def provider_token(self, user: User) -> str:
         """Return a user's access token at the provider, refreshed if need be. Raises `ToolError` if there is none."""
         try:
-            return await self._grants.provider_token(user)
+            return note_lookup(await self._grants.provider_token(user))
         except Refused:
             raise CallError(
                 f"Your login with {self._provider.title} has ended. Log in again.", Reason.CREDENTIAL_NEEDED

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from cachetools import TTLCache
 from msgspec import Struct
 
+from .....redaction import note_lookup
 from ....oauth.tokens import Secret
 from ....protocol.reasons import CallError, Reason
 from ...context import Context, exchange_of_context
@@ -66,7 +67,7 @@ class UserSecrets:
         self.wanted[name] = wanted
 
         async def secret(user: User | None, ctx: Context) -> str:
-            return await self.require(name, prefix, ctx)
+            return note_lookup(await self.require(name, prefix, ctx))
 
         return secret
 
