@@ -1,11 +1,13 @@
 """A command's target may be a function that makes a server, or a FastAPI app."""
 
+import shlex
 import subprocess
 import sys
 
 import pytest
 
 SOURCE = """
+import asyncio
 from fastapi import FastAPI
 from aifei.mcp import Server
 
@@ -31,7 +33,16 @@ def fails():
     raise KeyError("setting")
 
 async def later():
-    return make()
+    loop, server = asyncio.get_running_loop(), Server()
+
+    @server.tool
+    async def say() -> str:
+        return "one loop" if asyncio.get_running_loop() is loop else "two loops"
+
+    return server
+
+async def serves():
+    await make().serve_stdio()
 """
 
 
@@ -46,6 +57,11 @@ def test_a_factory_is_called(aifei):
     assert aifei("call", "shop.py:make", "say").stdout == "made\n"
 
 
+@pytest.mark.parametrize("target", ["shop.py:later", f"{shlex.quote(sys.executable)} -m aifei serve shop.py:later"])
+def test_an_async_factory_runs_on_the_loop_that_serves(aifei, target):
+    assert aifei("call", target, "say").stdout == "one loop\n"
+
+
 @pytest.mark.parametrize("target", ["shop.py", "shop:app", "shop.py:make_app"])
 def test_a_fastapi_app_is_served_as_tools(aifei, target):
     assert "".join(aifei("call", target, "double", "n=21").stdout.split()) == '{"twice":42}'
@@ -56,7 +72,7 @@ def test_a_fastapi_app_is_served_as_tools(aifei, target):
     [
         ("forgets", "shop.py:forgets returned a NoneType"),
         ("fails", "KeyError: 'setting'"),
-        ("later", "is async"),
+        ("serves", "shop.py:serves returned a NoneType"),
         ("double", "needs arguments"),
     ],
 )

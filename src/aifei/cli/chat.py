@@ -15,7 +15,7 @@ from aifei.app.registry import default_file
 from aifei.cli import questions, report
 from aifei.cli.init import VENDOR_KEYS
 from aifei.cli.session import client_options, run, verbose_option
-from aifei.cli.targets import Target, blaming, import_server, is_python, resolve
+from aifei.cli.targets import Target, blaming, load_server, is_python, resolve
 from aifei.cli.terminal import Misuse, note
 from aifei.concurrency import new_loop
 from aifei.spelling import suggest
@@ -131,7 +131,7 @@ async def _with_server(target: Target, model: "ChatModel", verbose: bool, opened
     from aifei.bridge import Provider
     from aifei.mcp import Client
 
-    server = import_server(target)
+    server = await load_server(target)
     with blaming(target):  # Its lifespan runs here.
         await opened.enter_async_context(server)
     options = client_options(verbose)

@@ -3,7 +3,7 @@
 import contextlib
 
 from aifei.cli.session import Remote, run
-from aifei.cli.targets import Target, blaming, import_server
+from aifei.cli.targets import Target, blaming, load_server
 from aifei.cli.terminal import Failure, one_line, write_json, write_line
 from aifei.cli.tool_rules import Finding, findings_in, tokens_of
 from aifei.mcp import Client, Tool, User
@@ -27,7 +27,7 @@ async def _listed(target: Target) -> list[Tool]:
     """List the tools as a user who has every scope that one of them needs."""
     from aifei.mcp.server.server import parts_of
 
-    server = import_server(target)
+    server = await load_server(target)
     catalog, timeout = parts_of(server).catalog, target.overrides.get("request_timeout", 60)
     async with contextlib.AsyncExitStack() as stack:
         with blaming(target):  # Its lifespan runs here.

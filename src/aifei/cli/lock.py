@@ -114,7 +114,8 @@ def _lock_of_python(target: Target, skip: Collection[str]) -> tuple[Path, Lock]:
             wanted = {name: (it, [None]) for name, it in zip(names, sources, strict=True) if name not in unlocked}
             return Lock(VERSION, await _all_locked(wanted), unlocked)
 
-    return parts.catalog.lock_file, _blanked(run(work()), iter(()))
+    with asyncio.Runner(loop_factory=parts.lifecycle.make_loop) as runner:
+        return parts.catalog.lock_file, _blanked(run(work(), runner), iter(()))
 
 
 def _known(names: Collection[str], known: Collection[str], noun: str) -> list[str]:

@@ -19,7 +19,7 @@ from aifei.app.schema import Config, RemoteConfig
 from aifei.app.sections import section_like
 from aifei.cli import questions
 from aifei.cli import verbose_option as verbose_option
-from aifei.cli.targets import Target, app_with, blaming, import_server
+from aifei.cli.targets import Target, app_with, blaming, load_server
 from aifei.cli.terminal import Misuse, note, show_progress
 from aifei.concurrency import new_loop
 from aifei.functions import to_json
@@ -159,7 +159,7 @@ async def connect_to_one(target: Target, name: str, verbose: bool = False, item:
             if target.app:
                 server = await _gateway(target, target.app, item)
             else:
-                server = import_server(target)
+                server = await load_server(target)
                 with blaming(target):  # Its lifespan runs here.
                     await stack.enter_async_context(server)
             options.pop("on_stderr", None)

@@ -1,5 +1,6 @@
 """What a TARGET word stands for."""
 
+import asyncio
 import contextlib
 import functools
 import importlib
@@ -285,34 +286,60 @@ def _loading(target: Target) -> Iterator[None]:
     from aifei.mcp import Server
 
     kind: Any = Server
-    originals = kind.run, kind.run_http
+    originals = kind.run, kind.run_http, kind.serve_stdio
     kind.run = kind.run_http = lambda *args, **kwargs: None
+    kind.serve_stdio = lambda server: asyncio.sleep(0)
     try:
         with blaming(target), contextlib.redirect_stdout(sys.stderr):
             yield
     finally:
-        kind.run, kind.run_http = originals
+        kind.run, kind.run_http, kind.serve_stdio = originals
 
 
 def import_server(target: Target) -> "Server":
     """Import the server that a Python target names. Raises `Misuse` if that fails, or if it is unclear which."""
-    from aifei.mcp import Server
+    from aifei.concurrency import new_loop
+    from aifei.mcp.server.server import parts_of
 
+    with _loading(target):
+        found, what = _named_by(target)
+        if not inspect.isawaitable(found):
+            return _as_server(target, found, what)
+        loop = new_loop()
+        server = _as_server(target, loop.run_until_complete(found), what)
+    parts_of(server).lifecycle.make_loop = lambda: loop  # What the function has opened works only on its loop.
+    return server
+
+
+async def load_server(target: Target) -> "Server":
+    """Do as `import_server` does, for a server that will run on this event loop."""
+    with _loading(target):
+        found, what = _named_by(target)
+        return _as_server(target, await found if inspect.isawaitable(found) else found, what)
+
+
+def _named_by(target: Target) -> tuple[object, str]:
+    """Return the value that a target names, or what its function returns, and the words for that in an error."""
     sys.path.insert(0, target.folder)
     sys.argv = [target.label]
-    with _loading(target):
-        names = vars(import_file(target.file) if target.file else importlib.import_module(target.module))
-        name = target.attribute if target.attribute in names else _choose(target, names)
-        found, what = names[name], f"{target.label}:{name} is"
-        if inspect.isroutine(found) or isinstance(found, functools.partial):
-            found, what = _call_factory(found, what), f"{target.label}:{name} returned"
-        if isinstance(found, Server):
-            return found
-        if not _is_fastapi(found):
-            raise Misuse(f"{what} a {type(found).__name__}, not an aifei.mcp.Server or a FastAPI app")
-        server = Server(target.name)
-        server.add_api(found)
-        return server
+    names = vars(import_file(target.file) if target.file else importlib.import_module(target.module))
+    name = target.attribute if target.attribute in names else _choose(target, names)
+    found, what = names[name], f"{target.label}:{name} is"
+    if inspect.isroutine(found) or isinstance(found, functools.partial):
+        return _call_factory(found, what), f"{target.label}:{name} returned"
+    return found, what
+
+
+def _as_server(target: Target, found: object, what: str) -> "Server":
+    from aifei.mcp import Server
+
+    if isinstance(found, Server):
+        return found
+    if not _is_fastapi(found):
+        raise Misuse(f"{what} a {type(found).__name__}, not an aifei.mcp.Server or a FastAPI app")
+    server = Server(target.name)
+    server.add_api(found)
+    return server
 
 
 def _is_fastapi(value: object) -> bool:
@@ -336,8 +363,6 @@ def _choose(target: Target, names: dict[str, Any]) -> str:
 
 
 def _call_factory(factory: Callable[..., Any], what: str) -> object:
-    if inspect.iscoroutinefunction(factory):
-        raise Misuse(f"{what} async; name a plain function, and move what it awaits into the server's lifespan")
     try:
         inspect.signature(factory).bind()
     except TypeError:

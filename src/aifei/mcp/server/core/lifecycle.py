@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ....concurrency import is_usable, run_blocking, run_on, running_loop, spawn
+from ....concurrency import is_usable, new_loop, run_blocking, run_on, running_loop, spawn
 from ...protocol.errors import INTERNAL_ERROR, RpcError
 from .dispatcher import Dispatcher
 from .exchange import CallState
@@ -66,6 +66,7 @@ class Lifecycle:
     def __init__(self, dispatcher: Dispatcher, services: list[Service], drain: float) -> None:
         self.services = services
         self.loop: Loop | None = None  # The loop on which the server last served.
+        self.make_loop: Callable[[], Loop] = new_loop  # Gives the loop for a host that has none yet.
         self.closed = self.has_served = False
         self._dispatcher, self._drain = dispatcher, drain
         self._hosted = False

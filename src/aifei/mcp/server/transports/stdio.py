@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from ....concurrency import call_on, new_loop, run_blocking, settle, spawn
+from ....concurrency import call_on, run_blocking, settle, spawn
 from ...protocol.framing import LineReader, LineWriter, Oversized, OversizedEnd
 from ..core.lifecycle import Lifecycle
 from ..limits import Limits
@@ -41,7 +41,7 @@ def run(connector: Connector, lifecycle: Lifecycle, limits: Limits) -> None:
     # A handler that is stuck in asyncio's own thread pool would keep the loop from closing.
     watchdog = threading.Timer(_GRACE, lambda: os._exit(lifecycle.exit_status))
     try:
-        with asyncio.Runner(loop_factory=new_loop) as runner:
+        with asyncio.Runner(loop_factory=lifecycle.make_loop) as runner:
             runner.run(serve(connector, lifecycle, limits))
             watchdog.start()
     except KeyboardInterrupt:

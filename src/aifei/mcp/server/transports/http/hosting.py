@@ -13,7 +13,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from .....concurrency import call_on, new_loop, spawn
+from .....concurrency import call_on, spawn
 from .accepting import HANDSHAKE_TIMEOUT, Handshakes, Listener
 from .connection import HttpConnection
 from .kernel import ignore_new_clients, is_tcp
@@ -140,7 +140,7 @@ def run(site: Site, sock: socket.socket, tls: ssl.SSLContext | None, name: str, 
         where = f"{scheme}://localhost{site.path} on the Unix socket {address}"
     _collect_less_often()
     host = Host(site, sock, tls, hand_over=hand_over)
-    with asyncio.Runner(loop_factory=new_loop) as runner, _stopped_by_signals(host, runner.get_loop()):
+    with asyncio.Runner(loop_factory=site.lifecycle.make_loop) as runner, _stopped_by_signals(host, runner.get_loop()):
         if _serving.handlers:
             _serving.info("Serving %s at %s", name, where)
         else:
