@@ -94,6 +94,7 @@ class Agent(Host):
 class Codex(Agent):
     into, dialect = ("--into", "codex"), Responses
     variables = {"MODEL_KEY": "made-up"}
+    mode = "exec", "--skip-git-repo-check", "Go."
     settings = (
         "check_for_update_on_startup=false",
         "analytics.enabled=false",
@@ -115,11 +116,50 @@ class Codex(Agent):
         each = "required=true", f"startup_timeout_sec={PATIENCE}", "default_tools_approval_mode='approve'"
         settings = [f"mcp_servers.{server}.{setting}" for server in self.servers for setting in each]
         settings += "model='scripted'", "model_provider='scripted'", f"model_providers.scripted={provider}"
-        return [*self.command(*settings), "exec", "--skip-git-repo-check", "Go."]
+        return [*self.command(*settings), *self.mode]
 
     def login_command(self, server):
         # By default its client id is a public URL, which the server would have to fetch.
         return [*self.command(), "mcp", "login", server, "--oauth-client-registration", "dcr"]
+
+
+class CodexWithPerson(Codex):
+    """Codex as an editor runs it, in JSON lines. The person says yes to each question, which is kept in `asked`."""
+
+    mode = ("app-server",)
+
+    @asynccontextmanager
+    async def session(self):
+        self.model, self.asked = Model(self.dialect), []
+        pipes = {"stdin": asyncio.subprocess.PIPE, "stdout": asyncio.subprocess.PIPE}
+        async with answering(self.model) as url, self.running(*self.chat_command(url), **pipes) as self.process:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self.take_a_turn())
+                await self.next_request()
+                yield
+                self.model.turns.put_nowait(())
+
+    def send(self, **message):
+        self.process.stdin.write(json.dumps(message).encode() + b"\n")
+
+    async def take_a_turn(self):
+        self.send(id="hello", method="initialize", params={"clientInfo": {"name": "editor", "version": "1"}})
+        async for line in self.process.stdout:
+            match json.loads(line):
+                case {"id": "hello", "result": _}:
+                    self.send(method="initialized")
+                    self.send(id="thread", method="thread/start", params={"approvalPolicy": "on-request"})
+                case {"id": "thread", "result": {"thread": {"id": thread}}}:
+                    prompt = [{"type": "text", "text": "Go."}]
+                    self.send(id="turn", method="turn/start", params={"threadId": thread, "input": prompt})
+                case {"id": id, "method": "mcpServer/elicitation/request", "params": question}:
+                    self.asked.append(question)
+                    fields = question["requestedSchema"]["properties"]
+                    self.send(id=id, result={"action": "accept", "content": dict.fromkeys(fields, True)})
+                case {"method": "turn/completed"}:
+                    self.process.stdin.close()
+                case {"error": error}:
+                    raise AssertionError(error)
 
 
 class Gemini(Agent):

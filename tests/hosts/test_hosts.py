@@ -9,14 +9,15 @@ from pathlib import Path
 import pytest
 
 from aifei.mcp import Client, Context, OAuthProxy, User
-from tests.hosts.hosts import Codex, Gemini, Inspector, Opencode
+from tests.hosts.hosts import Codex, CodexWithPerson, Gemini, Inspector, Opencode
 from tests.hosts.shop import shop
 from tests.oauth.issuer import answering
 from tests.oauth.site import Browser
 from tests.oauth.vendors import APP, SECRET, OpenId
 from tests.support import free_port, serving
 
-pytestmark = [pytest.mark.timeout(600), pytest.mark.parametrize("kind", [Codex, Gemini, Opencode, Inspector])]
+pytestmark = pytest.mark.timeout(600)
+each_host = pytest.mark.parametrize("kind", [Codex, Gemini, Opencode, Inspector])
 
 
 def by_token(request):
@@ -39,6 +40,7 @@ async def read_a_kept_result(host, server):
     assert "[2777]" in await host.call(server, "read_result", id=id, query="[?state=='lost'].id")
 
 
+@each_host
 async def test_a_host_lists_calls_reads_a_kept_result_and_waits_for_an_approver(kind, tmp_path):
     host, events = kind(tmp_path), []
 
@@ -69,6 +71,7 @@ async def test_a_host_lists_calls_reads_a_kept_result_and_waits_for_an_approver(
     assert events == ["ada asks for {'order': 7}", "it runs"]
 
 
+@each_host
 async def test_a_person_logs_in_through_a_host_and_decides_on_their_own_call(kind, tmp_path):
     host, vendor, browser, port, refunded = kind(tmp_path), OpenId(), Browser(), free_port(), []
     async with answering(vendor) as vendor.url:
@@ -93,3 +96,19 @@ async def test_a_person_logs_in_through_a_host_and_decides_on_their_own_call(kin
                 await browser.press(await browser.open(link), do="approve", id=id)
                 assert "refunded 8 for ada" in await host.call("shop", "refund", order=8)
     assert refunded == [8]
+
+
+async def test_codex_asks_its_person_and_the_call_runs_once_after_a_yes(tmp_path):
+    host, server, runs = CodexWithPerson(tmp_path), shop(), []
+
+    @server.tool(approve=True)
+    def refund(order: int) -> str:
+        runs.append((order, len(host.asked)))
+        return f"refunded {order}"
+
+    async with serving(server.asgi()) as base:
+        await host.install("shop", f"{base}/mcp")
+        async with host.session():
+            assert "refunded 8" in await host.call("shop", "refund", order=8)
+    [question] = host.asked
+    assert "refund" in question["message"] and runs == [(8, 1)]
