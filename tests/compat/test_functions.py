@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import subprocess
+import sys
 import threading
 from dataclasses import dataclass
 from typing import Any, Dict  # noqa: UP035
@@ -170,3 +172,60 @@ def test_a_missing_name_says_what_to_write():
         from aifei.compat import GitHubProvider  # noqa: F401
     with pytest.raises(AttributeError, match="add_api"):
         FastMCP().from_openapi({})
+
+
+@pytest.mark.parametrize("kind", [FastMCP, SdkFastMCP, MCPServer])
+async def test_an_empty_list_has_no_text(kind):
+    def rows() -> list[int]:
+        return []
+
+    def text() -> str:
+        return '{"result":[]}'
+
+    result = await call(kind(), rows)
+    assert (result.content, result.data) == ([], [])
+    assert texts(await call(kind(), text)) == ['{"result":[]}']
+
+
+async def test_the_messages_of_a_prompt():
+    server = FastMCP()
+
+    @server.prompt
+    def listed() -> list[compat.base.Message]:
+        return [compat.base.UserMessage("Hi"), compat.AssistantMessage(compat.TextContent(text="Yes?"))]
+
+    @server.prompt
+    def whole() -> compat.PromptResult:
+        return compat.PromptResult([compat.Message("Hi"), compat.Message({"a": 1}, role="assistant")], "About")
+
+    async with Client(server) as client:
+        results = [await client.get_prompt(name) for name in ("listed", "whole")]
+    said = [[(it.role, it.content.text) for it in result.messages] for result in results]
+    assert said == [[("user", "Hi"), ("assistant", "Yes?")], [("user", "Hi"), ("assistant", '{"a":1}')]]
+    assert results[1].description == "About"
+
+
+async def test_each_session_has_one_session_object():
+    server = FastMCP()
+
+    @server.tool
+    async def key(ctx: Context) -> int:
+        return id(ctx.session)
+
+    async with aifei.mcp.Client.local(server, protocol="2025-11-25") as one:
+        async with aifei.mcp.Client.local(server, protocol="2025-11-25") as other:
+            keys = [(await client.call_tool("key")).text for client in (one, other, one, other)]
+    assert keys[:2] == keys[2:] and keys[0] != keys[1]
+
+
+async def test_an_imported_server_gives_its_tools():
+    main, part = FastMCP(), FastMCP()
+    part.tool(lambda: 1, name="one")
+    await main.import_server(part, prefix="part")
+    assert list(await main.get_tools()) == ["part_one"]
+
+
+def test_a_logger_writes_information_to_standard_error():
+    code = "from aifei.compat import get_logger; log = get_logger('a'); log.debug('no'); log.info(log.name)"
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert (run.stdout, run.stderr) == ("", "fastmcp.a\n")

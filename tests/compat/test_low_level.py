@@ -1,9 +1,12 @@
 """The SDK's low-level `Server`, in both versions."""
 
+import asyncio
+
 import pytest
 
 import aifei.mcp
-from aifei.compat import Client, MCPError, Server, types
+from aifei.compat import Client, MCPError, SdkFastMCP, Server, types
+from tests.support import serving, until
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}}
 
@@ -71,3 +74,88 @@ async def test_handlers_of_version_2():
         assert [tool.name for tool in await client.list_tools()] == ["echo"]
         assert (await client.call_tool("echo", {"n": 1})).content[0].text == "1"
         assert "KeyError" not in (await client.call_tool("echo", {})).content[0].text
+
+
+@pytest.mark.parametrize(
+    "rule", [{"overrides": {"ann": aifei.mcp.Override(scopes=["own"])}}, {"visible": lambda user, entry: False}]
+)
+async def test_a_rule_holds_for_a_tool_that_the_handler_lists_only_for_others(rule):
+    async with Client(make(**rule), user="bob") as client:
+        with pytest.raises(MCPError, match="Unknown tool"):
+            await client.call_tool("ann")
+
+
+def with_subscriptions(low):
+    """Give a server handlers that note what they hear, and keep each subscriber's session."""
+    events, sessions = [], {}
+
+    @low.subscribe_resource()
+    async def subscribe(uri):
+        if uri.host == "private":
+            raise ValueError("Not that one")
+        events.append(f"+{uri}")
+        sessions[id(low.request_context.session)] = low.request_context.session
+
+    @low.unsubscribe_resource()
+    async def unsubscribe(uri):
+        del sessions[id(low.request_context.session)]
+        events.append(f"-{uri}")
+
+    return events, sessions
+
+
+@pytest.mark.parametrize("protocol", ["2025-11-25", "2026-07-28"])
+@pytest.mark.parametrize("way", ["direct", "http", "mounted", "_mcp_server"])
+async def test_the_handlers_of_subscriptions(protocol, way):
+    server, heard = SdkFastMCP() if way == "_mcp_server" else make(), []
+    events, sessions = with_subscriptions(server._mcp_server if way == "_mcp_server" else server)
+    if way == "mounted":
+        low, server = server, aifei.mcp.Server()
+
+        @low.list_resources()
+        async def list_resources():
+            return [types.Resource(name=name, uri=f"memo://{name}") for name in ("a", "b", "private")]
+
+        server.mount(low)
+    options = {"protocol": protocol, "on_resource_updated": heard.append}
+    async with serving(server.asgi()) as base:
+        kind = aifei.mcp.Client
+        async with kind.http(f"{base}/mcp", **options) if way == "http" else kind.local(server, **options) as client:
+            with pytest.raises(aifei.mcp.RpcError):
+                await client.subscribe("memo://private")
+            await client.subscribe("memo://a")
+            async with asyncio.timeout(10):
+                while not heard:  # Over HTTP, the subscription is taken anew when the client's stream has opened.
+                    for session in list(sessions.values()):
+                        await session.send_resource_updated("memo://a")
+                    await asyncio.sleep(0.01)
+            await client.unsubscribe("memo://a")
+            await until(lambda: not sessions)
+            assert events == ["+memo://a", "-memo://a"] * (len(events) // 2 if way == "http" else 1)
+            await client.subscribe("memo://b")
+        await until(lambda: events[-1] == "-memo://b")
+
+
+async def test_the_handler_of_the_logging_level():
+    server, levels = make(), []
+
+    @server.set_logging_level()
+    async def set_level(level: types.LoggingLevel) -> types.EmptyResult:
+        levels.append(level)
+        return types.EmptyResult()
+
+    async with aifei.mcp.Client.local(server, protocol="2025-11-25") as client:
+        await client.set_log_level("error")
+    assert levels == ["error"]
+
+
+async def test_the_low_level_server_inside_another_describes_it_and_refuses_what_it_would_ignore():
+    server = SdkFastMCP("notes")
+    server._mcp_server.version, server._mcp_server.instructions = "1.2", "Be brief."
+    async with aifei.mcp.Client.local(server) as client:
+        assert (client.server_info.version, client.instructions) == ("1.2", "Be brief.")
+    for name in ("request_handlers", "call_tool"):
+        with pytest.raises(AttributeError, match="middleware"):
+            getattr(server._mcp_server, name)
+    with pytest.raises(AttributeError, match="middleware"):
+        server._mcp_server.request_handlers = {}

@@ -22,18 +22,22 @@ from .context import (
 )
 from .errors import MCPError, McpError, PromptError, ResourceError, ToolError, instead_of
 from .highlevel import FastMCP, MCPServer, SdkFastMCP
+from .hooks import InitializationOptions, NotificationOptions, stdio_server
 from .hosting import create_sse_app, settings
-from .lowlevel import InitializationOptions, NotificationOptions, ReadResourceContents, Server, stdio_server
+from .logs import configure_logging, get_logger
+from .lowlevel import ReadResourceContents, Server
 from .media import Audio, Image
 from .middleware import CallNext, HandlerResult, Middleware, MiddlewareContext, ServerMiddleware
 from .models import (
     Annotations,
+    AssistantMessage,
     AudioContent,
     BlobResourceContents,
     CallToolRequestParams,
     CallToolResult,
     ContentBlock,
     EmbeddedResource,
+    EmptyResult,
     ErrorData,
     GetPromptResult,
     Icon,
@@ -42,20 +46,25 @@ from .models import (
     ListResourcesResult,
     ListResourceTemplatesResult,
     ListToolsResult,
+    LoggingLevel,
+    Message,
     PaginatedRequestParams,
     Prompt,
     PromptArgument,
     PromptMessage,
+    PromptResult,
     ReadResourceResult,
     Resource,
     ResourceLink,
     ResourceTemplate,
+    Role,
     SamplingMessage,
     TextContent,
     TextResourceContents,
     Tool,
     ToolAnnotations,
     ToolResult,
+    UserMessage,
 )
 
 __all__ = [
@@ -66,6 +75,7 @@ __all__ = [
     "PARSE_ERROR",
     "AccessToken",
     "Annotations",
+    "AssistantMessage",
     "Audio",
     "AudioContent",
     "AuthProvider",
@@ -78,6 +88,7 @@ __all__ = [
     "Context",
     "Depends",
     "EmbeddedResource",
+    "EmptyResult",
     "ErrorData",
     "FastMCP",
     "GetPromptResult",
@@ -90,9 +101,11 @@ __all__ = [
     "ListResourceTemplatesResult",
     "ListResourcesResult",
     "ListToolsResult",
+    "LoggingLevel",
     "MCPError",
     "MCPServer",
     "McpError",
+    "Message",
     "Middleware",
     "MiddlewareContext",
     "NotificationOptions",
@@ -101,6 +114,7 @@ __all__ = [
     "PromptArgument",
     "PromptError",
     "PromptMessage",
+    "PromptResult",
     "ReadResourceContents",
     "ReadResourceResult",
     "RequestContext",
@@ -108,6 +122,7 @@ __all__ = [
     "ResourceError",
     "ResourceLink",
     "ResourceTemplate",
+    "Role",
     "SamplingMessage",
     "SdkFastMCP",
     "Server",
@@ -123,11 +138,14 @@ __all__ = [
     "ToolError",
     "ToolResult",
     "TransportSecuritySettings",
+    "UserMessage",
+    "configure_logging",
     "create_sse_app",
     "get_access_token",
     "get_context",
     "get_http_headers",
     "get_http_request",
+    "get_logger",
     "parse_scopes",
     "settings",
     "stdio_server",
@@ -137,7 +155,7 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         # These were modules, and code spells them out, as in `mcp.server.stdio.stdio_server()`.
-        if name in ("server", "stdio", "types"):
+        if name in ("base", "server", "stdio", "types"):
             return sys.modules[__name__]
         if name.startswith("_"):
             raise AttributeError(name)

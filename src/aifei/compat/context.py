@@ -31,10 +31,15 @@ class AnyTypeArguments:
 
 
 class ServerSession:
-    """The way back to the client, as `ctx.session`."""
+    """The way back to the client, as `ctx.session`. Servers key state by it, so a session has only one."""
 
     def __init__(self, call: NativeContext, server: Any) -> None:
-        self._call, self._server = call, server
+        self._first_call, self._server = call, server
+
+    @property
+    def _call(self) -> NativeContext:
+        """The running call if it is this client's, and else an earlier one."""
+        return ctx.native if (ctx := current()) and ctx.session is self else self._first_call
 
     async def send_log_message(self, level: types.LogLevel, data: Any, logger: str | None = None, **_: Any) -> None:
         """Send the client a log message."""
@@ -111,7 +116,10 @@ class Context(AnyTypeArguments):
     @property
     def session(self) -> ServerSession:
         """The way back to the client."""
-        return ServerSession(self.native, self.fastmcp)
+        exchange = exchange_of_context(self.native)
+        kept = vars(exchange.session) if exchange.session else self._request_state  # It lasts as long as they do.
+        ours: dict[object, ServerSession] = kept.setdefault("aifei.compat", {})
+        return ours.setdefault(self.fastmcp, ServerSession(self.native, self.fastmcp))
 
     async def report_progress(self, progress: float, total: float | None = None, message: str | None = None) -> None:
         """Report progress."""
@@ -190,11 +198,16 @@ class Context(AnyTypeArguments):
 RequestContext = ServerRequestContext = Context
 
 
-@contextlib.contextmanager
-def serving(call: NativeContext | None, server: Any) -> Iterator[Context]:
+def serving(call: NativeContext | None, server: Any) -> contextlib.AbstractContextManager[Context]:
     """Give the context of a call, and let `get_context` find it meanwhile."""
     assert call is not None
-    token = _current.set(ctx := Context(call, server))
+    return as_current(Context(call, server))
+
+
+@contextlib.contextmanager
+def as_current(ctx: Context) -> Iterator[Context]:
+    """Let `get_context` find this context inside the block."""
+    token = _current.set(ctx)
     try:
         yield ctx
     finally:

@@ -18,6 +18,8 @@ from .media import Media
 from .models import Model
 from .results import Dialect
 
+_NOTHING = [([types.TextContent(text)], msgspec.Raw(text)) for text in ('{"result":[]}', '{"result":null}')]
+
 
 class OnTheLoop(Threads):
     """Runs plain functions on the event loop, as version 1 of the SDK does."""
@@ -87,11 +89,15 @@ class PortedTool(PortedEntry, functions.ToolEntry):
     async def run(self, exchange: Exchange, ctx: Any) -> Result:
         """Serve a call, and word a failure as the old library does."""
         try:
-            return await super().run(exchange, ctx)
+            result = await super().run(exchange, ctx)
         except NotStarted:
             raise
         except Exception as error:
             raise self.dialect.failure(self.name, error) from None
+        # A result with no content has been given its structured content as text, which the old libraries do not do.
+        if (result["content"], result.get("structuredContent")) in _NOTHING:
+            result["content"] = []
+        return result
 
     def _wrap(self, value: Any) -> types.ToolResult:
         value = self.dialect.as_native(value)

@@ -42,6 +42,12 @@ _INSTEAD = {
     "^clientsession$|_client$|parameters$": "Use aifei.mcp.Client.stdio(...) or aifei.mcp.Client.http(...).",
     "event_?store": "Make a long call a task, with task=True.",
     "logg": "Use the logging module.",
+    "_handlers$|_manager$": "Wrap or replace a request's handling in a middleware. server.tools has the tools, and "
+    "schema_hook changes their schemas.",
+    "complet": "Register the prompt or the resource as a function, with complete={argument: function}.",
+    "^(on_)?(progress|roots|ping|subscriptions)": "Leave it out, since the server handles these messages itself.",
+    "^add_(resource|template)|^(text|file|binary|function|directory|http)resource$": "Write a function under "
+    "@server.resource(uri), or server.add_files(folder).",
     "tags$|enabled|transform": "Give the server visible=function, which decides for each user and entry.",
     "exclude_args": "Give those parameters a default of Depends(function).",
     "page_size|body_size|max_sessions|idle_timeout": "Give the server limits=aifei.mcp.Limits(...).",

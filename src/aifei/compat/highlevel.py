@@ -20,13 +20,23 @@ from .client import Client, Items, items_of
 from .context import AnyTypeArguments, Context, current, get_context
 from .entries import OnTheLoop, PortedEntry, PortedPrompt, PortedResource, PortedTool
 from .errors import instead_of, refuse_others
+from .hooks import LowLevelView
 from .hosting import HARMLESS, SETTINGS, Hosted
 from .middleware import MiddlewareList
 from .results import Dialect
 
 _NO = ("", "0", "false", "f", "no", "n", "off")
 # The old libraries serve requests through these methods, so a subclass may guard something in them.
-_SERVING = ("call_tool", "list_tools", "get_prompt", "list_prompts", "read_resource", "list_resources", "get_tool")
+_SERVING = (
+    "call_tool",
+    "list_tools",
+    "get_prompt",
+    "list_prompts",
+    "read_resource",
+    "list_resources",
+    "get_tool",
+    "get_tools",
+)
 _ABOUT = ("title", "description", "website_url", "icons")
 # These change only what is logged, advertised or installed, or how a schema is spelled.
 _HARMLESS = (
@@ -91,7 +101,8 @@ class DecoratedServer(Hosted, AnyTypeArguments):
         given |= split(type(self).__name__, options, ServerOptions, _HARMLESS)
         super().__init__(info, instructions=instructions, **given)  # type: ignore[arg-type]
         self._prepare_http("http", {})  # The checks of `Host` and `Origin` hold however the server is started.
-        self.instructions, self.version, self._threads = instructions, info.version, self._make_threads()
+        self._threads = self._make_threads()
+        self._mcp_server = self._lowlevel_server = LowLevelView(self)
         for each in middleware:
             self.add_middleware(each)
         for function in tools:
@@ -185,6 +196,14 @@ class DecoratedServer(Hosted, AnyTypeArguments):
             server, namespace = namespace, server
         options.pop("as_proxy", None)
         Server.mount(self, server, **({"prefix": namespace} if namespace else {}) | options)
+
+    async def import_server(self, server: Any, prefix: Any = None) -> None:
+        """Do as `mount` does. Unlike in FastMCP, the other server's middleware and lifespan run."""
+        self.mount(server, prefix)
+
+    async def get_tools(self) -> dict[str, models.Tool]:
+        """Return the tools by name, whoever may see them."""
+        return {tool.name: tool for tool in await self.list_tools()}
 
     async def list_tools(self) -> Items:
         """Return the tools, whoever may see them."""

@@ -13,6 +13,7 @@ from ..mcp.server.routes import Response, RouteRequest
 from ..mcp.server.server import Server
 from .auth import as_authorize
 from .errors import refuse_others
+from .hooks import Described
 
 # What the constructors take besides `run`, with the defaults.
 SETTINGS: dict[str, Any] = {
@@ -45,7 +46,7 @@ class Defaults(NamedTuple):
 settings = Defaults()
 
 
-class Hosted(Server):
+class Hosted(Described):
     """A server that is started as in the old libraries. `settings` has the defaults of its HTTP options."""
 
     settings: SimpleNamespace

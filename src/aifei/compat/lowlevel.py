@@ -1,9 +1,8 @@
 """The official SDK's low-level `Server`, whose handlers each list or serve all entries of a kind."""
 
-import contextlib
 import json
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,7 +11,6 @@ from ..functions import ArgumentError, Validator
 from ..mcp.protocol import types
 from ..mcp.protocol.errors import RpcError, ToolError
 from ..mcp.protocol.templates import UriTemplate
-from ..mcp.server import server as native
 from ..mcp.server.catalog.entry import UNLISTED, Entry, key_of
 from ..mcp.server.catalog.results import prompt_result, resource_result, tool_result
 from ..mcp.server.catalog.source import Source
@@ -20,9 +18,10 @@ from ..mcp.server.catalog.table import Table
 from ..mcp.server.core.exchange import Exchange, Result
 from ..mcp.server.options import ServerOptions
 from . import models
-from .context import AnyTypeArguments, Context, current, serving
+from .context import AnyTypeArguments, Context, serving
 from .errors import instead_of
 from .highlevel import introduce, split
+from .hooks import Described, Hooks
 from .results import Dialect
 
 _DIALECT = Dialect(sdk=1, shows_errors=True)
@@ -33,28 +32,7 @@ _LISTERS = {
     types.PROMPTS: "list_prompts",
 }
 _RUNNERS = {"tools": "call_tool", "resources": "read_resource", "prompts": "get_prompt"}
-_STDIO = object()
-
-
-@contextlib.asynccontextmanager
-async def stdio_server() -> AsyncIterator[tuple[object, object]]:
-    """Give what `Server.run` takes as its two streams."""
-    yield _STDIO, _STDIO
-
-
-class InitializationOptions(models.Model):
-    """The `server_name`, `server_version` and `instructions` that `Server.run` serves with."""
-
-    _optional = "serverName serverVersion instructions"
-
-
-@dataclass
-class NotificationOptions:
-    """Which changes to advertise. All are advertised, whatever this says."""
-
-    prompts_changed: bool = False
-    resources_changed: bool = False
-    tools_changed: bool = False
+_HOOKS = ("subscribe_resource", "unsubscribe_resource", "set_logging_level")
 
 
 @dataclass
@@ -66,7 +44,7 @@ class ReadResourceContents:
     meta: dict[str, Any] | None = None
 
 
-class Server(native.Server, AnyTypeArguments):
+class Server(Hooks, Described, AnyTypeArguments):
     """The low-level server. It takes version 1's decorators, and version 2's handlers such as `on_call_tool=`.
 
     Raises TypeError for an option that cannot be honoured.
@@ -78,12 +56,15 @@ class Server(native.Server, AnyTypeArguments):
         # Version 2's handlers take the context and the request's parameters.
         names = (*_LISTERS.values(), *_RUNNERS.values())
         self._handlers = {name: given for name in names if (given := options.pop(f"on_{name}", None))}
+        hooks = {name: given for name in _HOOKS if (given := options.pop(f"on_{name}", None))}
         self._decorated: dict[str, Any] = {}
         self._validates_input = False
         options["version"] = version
         info = introduce(name, options)
         super().__init__(info, instructions=instructions, **split("Server", options, ServerOptions))
-        self.version, self.instructions = version, instructions
+        self._served = self
+        for hook, handler in hooks.items():
+            self._set_hook(hook, handler)
         self._parts.catalog.add(_Handlers(self))
 
     def __getattr__(self, name: str) -> Any:
@@ -124,43 +105,6 @@ class Server(native.Server, AnyTypeArguments):
     def get_prompt(self) -> Callable[[Any], Any]:
         """Return a decorator for the function that takes a prompt's name and its arguments."""
         return self._decorator("get_prompt")
-
-    @property
-    def request_context(self) -> Context:
-        """The context of the running call. Raises LookupError outside one."""
-        if (ctx := current()) is None:
-            raise LookupError("No request is being served.")
-        return ctx
-
-    def create_initialization_options(self, *args: Any, **options: Any) -> InitializationOptions:
-        """Return the options for `run`."""
-        return InitializationOptions()
-
-    def get_capabilities(self, *args: Any, **options: Any) -> dict[str, Any]:
-        """Return what the server advertises."""
-        return dict(self._parts.profile.capabilities)
-
-    def run(
-        self,
-        read_stream: Any = None,
-        write_stream: Any = None,
-        initialization_options: InitializationOptions | None = None,
-        raise_exceptions: bool = False,
-    ) -> Any:
-        """Return a coroutine that serves the streams of `stdio_server`. With no streams, do as `aifei.mcp.Server`."""
-        if read_stream is None:
-            return super().run()
-        if read_stream is not _STDIO:
-            raise TypeError("run takes only the streams of stdio_server(). For HTTP, use run_http() or asgi().")
-        if given := initialization_options:
-            profile = self._parts.profile
-            self.info.name, self.info.version = (
-                given.server_name or self.name,
-                given.server_version or self.info.version,
-            )
-            profile.instructions = given.instructions or profile.instructions
-            self._parts.dispatcher.introduce(self.info)
-        return self.serve_stdio()
 
 
 class _Handlers(Source):
@@ -203,6 +147,9 @@ class _Handlers(Source):
     async def unlisted(self, kind: str, name: str, exchange: Exchange) -> Entry | None:
         """Let the handler judge a name that is not listed, as the SDK does."""
         if _RUNNERS[kind] not in self._server._handlers | self._server._decorated:
+            return None
+        # The handler may take the name for a tool that a rule guards, as when it lists that tool only for other users.
+        if kind != "resources" and self._server._parts.catalog.has_rules:
             return None
         listing = next(listing for listing in _LISTERS if listing.capability == kind)
         return _HandledEntry(self._server, listing, UNLISTED, types.Tool(name, {"type": "object"}))

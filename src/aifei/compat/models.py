@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from ..functions import to_json
 from ..mcp.protocol.reading import read
+from ..mcp.protocol.types import LogLevel
 
 T = TypeVar("T")
+LoggingLevel = LogLevel
+Role = Literal["user", "assistant"]
 
 
 def _wire_name(name: str) -> str:
@@ -179,6 +182,27 @@ class PromptMessage(Model):
     """One message of a prompt."""
 
 
+class Message(PromptMessage):
+    """One message of a prompt, whose `content` is a block, a text, or any value to send as JSON."""
+
+    _role = "user"
+
+    def __init__(self, content: Any, role: str | None = None, **fields: Any) -> None:
+        if not isinstance(content, ContentBlock):
+            content = TextContent(text=content if isinstance(content, str) else to_json(content).decode())
+        super().__init__(role=role or self._role, content=content, **fields)
+
+
+class UserMessage(Message):
+    """A message of a prompt that the user says."""
+
+
+class AssistantMessage(Message):
+    """A message of a prompt that the model says."""
+
+    _role = "assistant"
+
+
 class SamplingMessage(Model):
     """One message to the client's model."""
 
@@ -187,6 +211,18 @@ class GetPromptResult(Model):
     """A prompt with its arguments filled in."""
 
     _optional = "description"
+
+
+class PromptResult(GetPromptResult):
+    """FastMCP's result of a prompt: a text, or a list of messages."""
+
+    def __init__(self, messages: Any, description: str | None = None, meta: Any = None) -> None:
+        said = [Message(messages)] if isinstance(messages, str) else messages
+        super().__init__(messages=said, description=description, meta=meta)
+
+
+class EmptyResult(Model):
+    """The result of a request that returns nothing."""
 
 
 class CallToolResult(Model):

@@ -36,7 +36,9 @@ class Dialect(NamedTuple):
             return []
         if isinstance(value, types.Block):
             return [value]
-        if isinstance(value, (list, tuple)) and (self.sdk or any(isinstance(it, types.Block) for it in value)):
+        if isinstance(value, (list, tuple)) and (
+            self.sdk or not value or any(isinstance(it, types.Block) for it in value)
+        ):
             return [block for item in value for block in self.blocks(item)]
         return [types.TextContent(self.text(value))]
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from typing import Any
 
 from ....concurrency import backoff, running_loop, spawn
@@ -38,6 +38,8 @@ class Following:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
+        # The server's own part in each subscription that the caller has a right to. It may raise `RpcError`.
+        self.on_watch: Callable[[Exchange, str], Awaitable[Stop]] | None = None
         self._held: dict[tuple[Listener, str], Stop] = {}
         self._due: set[tuple[Listener, str]] = set()
         self._lost: set[tuple[Listener, str]] = set()  # These may have missed an update.
@@ -49,6 +51,13 @@ class Following:
 
         Raises `RpcError` if the caller may not have that, and `ToolError` if the upstream is out of reach.
         """
+        with contextlib.ExitStack() as stops:
+            stops.callback(await self._watch_entries(exchange, uri, on_update))
+            if self.on_watch:
+                stops.callback(await self.on_watch(exchange, uri))
+            return stops.pop_all().close
+
+    async def _watch_entries(self, exchange: Exchange, uri: str, on_update: OnUpdate) -> Stop:
         catalog = self._catalog.part_for(exchange.source)
         entries, _ = await catalog.reach(uri, exchange)
         if not entries and (catalog.lists(uri) or any(source.claims(uri) for source in catalog.sources)):
@@ -108,13 +117,13 @@ class Following:
             self._held.pop((listener, uri), _nothing)()
             self._lost.discard((listener, uri))
         self._held.update(((listener, uri), _nothing) for uri in gained if (listener, uri) not in self._held)
-        if self._has_upstreams():
+        if self._needs_holding():
             for uri in gained:
                 if not await self._renew(listener, uri):
                     self._renew_later([(listener, uri)])
 
-    def _has_upstreams(self) -> bool:
-        return any(source.upstream is not None for source in self._catalog.all_sources)
+    def _needs_holding(self) -> bool:
+        return bool(self.on_watch) or any(source.upstream is not None for source in self._catalog.all_sources)
 
     async def _renew(self, listener: Listener, uri: str) -> bool:
         """Subscribe again, and then end the old subscription. Return False if that has to be tried again."""
@@ -144,7 +153,7 @@ class Following:
         return True
 
     def _changed(self, source: Source | None, kind: str) -> None:
-        if kind == "resources" and self._held and self._has_upstreams():
+        if kind == "resources" and self._held and self._needs_holding():
             self._renew_later(list(self._held))
 
     def _renew_later(self, keys: Collection[tuple[Listener, str]]) -> None:
