@@ -15,7 +15,7 @@ from aifei.app.registry import default_file
 from aifei.cli import questions, report
 from aifei.cli.init import VENDOR_KEYS
 from aifei.cli.session import client_options, run, verbose_option
-from aifei.cli.targets import Target, blaming, load_server, is_python, resolve
+from aifei.cli.targets import Target, blaming, is_python, load_server, resolve
 from aifei.cli.terminal import Misuse, note
 from aifei.concurrency import new_loop
 from aifei.spelling import suggest
