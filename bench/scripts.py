@@ -1,8 +1,7 @@
 """Time a script of 11 calls, from an in-process client: in `run_code`, and in FastMCP's code mode.
 
 Usage: python -m bench.scripts [ROUNDS], with the Python of .peers/bench. No two scripts have the same text.
-After a script, aifei gets a process ready for the next. So they are timed after a pause, as a model sends them, and
-also back to back.
+They are timed after a pause, as a model sends them, and also back to back.
 """
 
 import asyncio

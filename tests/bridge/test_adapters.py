@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import sys
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 import pytest
 
 from aifei.bridge import for_langchain, for_openai_agents, for_pydantic_ai
-from aifei.mcp import Client, Context, ImageContent, ToolError
+from aifei.mcp import Client, Context, ImageContent, Server, ToolError
 from tests.ai.samples import PNG
 from tests.ai.vendors import KEY, Calls
 from tests.support import ROOT, free_port, serving
@@ -103,6 +104,19 @@ async def test_images_odd_names_and_two_providers(agent, server, provide, vendor
     last = vendor.seen[-1]
     assert last.results[0] == "['a b', 'config', 'self']" and last.images == 1
     assert last.results[2] == "x" * 50 + "\n[Cut: 400 of 500 characters.]\n" + "x" * 50
+
+
+async def test_the_model_reads_what_a_server_has_kept(agent, provide, vendor):
+    server = Server(keep_results=20_000)
+    server.tool(lambda: "fine\n" * 20_000 + "FATAL\n" + "fine\n" * 20_000, name="log")
+
+    async def read(request):
+        [id] = re.findall(r'id=\\"(\w+)', await request.text())
+        return Calls(("read_result", {"id": id, "query": None, "find": "fatal"}))
+
+    vendor.script(Calls(("log", {})), read, "Seen.")
+    assert await agent(provide(server))() == "Seen."
+    assert vendor.seen[-1].results[-1] == "Matches: 1\n[20000]: FATAL"
 
 
 async def test_the_model_can_act_on_each_error(agent, server, provide, vendor):

@@ -54,7 +54,7 @@ def outline(text: str, id: str, tool: str, limit: int) -> str:
         head = f"[Not shown in full: {size_of(text):,} bytes of JSON."
         head += f' To see the rest, call {tool} with id="{id}" and a query or find.]'
         head += f"\nShape: {_fitted_shape(value, room * 3 // 5)}"
-        room = min(room - size_of(head), room // 3)
+        room = min(room - size_of(head), room // 5)  # A sample mostly repeats the keys of the shape.
     each = (room - len("\nStart:\n...\nEnd:\n...")) // 2
     return f"{head}\nStart:\n{start_of(text, each)}...\nEnd:\n...{end_of(text, each)}"
 

@@ -21,14 +21,14 @@ _LONGEST_FIND = 200
 
 def read_result(
     id: str,
-    query: Annotated[str | None, "Optional JMESPath. A text is an array of lines."] = None,
-    find: Annotated[str | None, "A word to search for."] = None,
+    query: Annotated[str, "Optional JMESPath. A text is an array of lines."] = "",
+    find: Annotated[str, "A word to search for."] = "",
     offset: Annotated[int, Meta(ge=0)] = 0,
 ) -> None:
     """Search or read a result that was not shown in full."""
 
 
-def read(text: str, limit: int, query: str | None = None, find: str | None = None, offset: int = 0) -> str:
+def read(text: str, limit: int, query: str = "", find: str = "", offset: int = 0) -> str:
     """Return one page of a text, or of what `query` and then `find` select from it. Raises `ToolError`.
 
     `limit` is the size from which results are kept. This may take seconds, so call it in a thread.
@@ -47,7 +47,7 @@ def read(text: str, limit: int, query: str | None = None, find: str | None = Non
     return page
 
 
-def _selected(text: str, query: str | None, find: str | None, deadline: float) -> str:
+def _selected(text: str, query: str, find: str, deadline: float) -> str:
     data = parsed(text)
     value: Any = lines_of(text) if data is None else data
     if query:

@@ -27,11 +27,11 @@ from .signatures import function_name, signature
 
 
 def _run_code(code: Annotated[str, Meta(max_length=100_000)]) -> None:
-    """Run a Python script that calls this server's tools, to chain calls or to keep only a part of large results.
+    """Run a Python script that calls this server's tools, to chain calls or filter large results.
 
-    Each tool is an async function with keyword arguments: `user = await get_user(id=1)`. In names, `_` replaces other
-    signs, and follows a keyword or a builtin. It returns the tool's structured value, or else its text, and raises
-    RuntimeError if the tool fails. You get the last expression, with any images in it, and what you print.
+    Call a tool with keywords: `await get_user(id=1)`. It returns its structured value or else its text, or raises
+    RuntimeError. In names, `_` replaces other signs, and follows a keyword or builtin. You get the last expression,
+    with any images, and what you print.
     """
 
 
