@@ -84,7 +84,7 @@ async def test_an_authorize_object_brings_routes_and_is_closed():
     )
     async with wired(server.asgi()) as wire:
         token = await fetch(wire, "POST", "/token", headers={"origin": "https://app.example"})
-        assert (token.status, token.headers["access-control-allow-origin"]) == (200, "https://app.example")
+        assert (token.status, token.headers["access-control-allow-origin"]) == (200, "*")
         assert (await wire.stateless("tools/list")).status == 403
     assert (login.closed, refused) == (1, [("/mcp", 403, "Access denied.")])
 

@@ -15,7 +15,7 @@ async def test_a_stranger_gets_the_card_and_nothing_that_needs_a_right():
     server.tool(lambda: 1, name="erase")
     base, reply, card = await fetch(server, Origin="https://catalog.example")
     assert reply.content_type == "application/mcp-server-card+json"
-    assert reply.headers["access-control-allow-origin"] == "https://catalog.example"
+    assert reply.headers["access-control-allow-origin"] == "*"
     remote = {"type": "streamable-http", "url": f"{base}/mcp", "supportedProtocolVersions": list(SUPPORTED_VERSIONS)}
     assert card == {
         "$schema": "https://static.modelcontextprotocol.io/schemas/v1/server-card.schema.json",
@@ -40,3 +40,10 @@ async def test_a_route_replaces_the_card():
     server = Server("notes")
     server.route("/mcp/server-card", public=True)(lambda request: {"mine": True})
     assert (await fetch(server))[2] == {"mine": True}
+
+
+async def test_a_cached_card_can_be_read_by_any_page():
+    async with serving(Server().asgi()) as base:
+        for _ in range(2):  # The second request comes from a host that is known already.
+            async with aiohttp.request("GET", f"{base}/mcp/server-card") as reply:
+                assert reply.headers.getall("access-control-allow-origin") == ["*"]

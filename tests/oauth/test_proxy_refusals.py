@@ -292,7 +292,7 @@ async def test_web_clients_can_read_the_metadata(site):
     async with aiohttp.ClientSession(headers={"Origin": "https://app.example"}) as http:
         response = await http.get(f"{site.base}/.well-known/oauth-authorization-server")
         metadata = await response.json()
-    assert response.headers["Access-Control-Allow-Origin"] == "https://app.example"
+    assert response.headers["Access-Control-Allow-Origin"] == "*"
     assert (metadata["issuer"], metadata["code_challenge_methods_supported"]) == (site.base, ["S256"])
     assert metadata["authorization_response_iss_parameter_supported"] is True
 

@@ -22,6 +22,7 @@ from .unauthorized import Unauthorized as Unauthorized
 _log = logging.getLogger("aifei.mcp")
 _METADATA_ROOT = "/.well-known/oauth-protected-resource"
 _RETIRE_AFTER = 60  # Seconds in which requests that a replaced `authorize` is still checking can finish.
+_EXPOSED = b"access-control-expose-headers", b"mcp-session-id, mcp-protocol-version, www-authenticate, retry-after"
 
 
 Authorize = Callable[[Request], Any] | Sequence[Callable[[Request], Any]]
@@ -138,24 +139,22 @@ class Access(Service):
 
         A `public` route may be called by its own pages under any name, and one for `any_origin` by all pages.
         """
-        if request.raw.get(b"host") == self._last_good_host and b"origin" not in request.raw:
+        if request.raw.get(b"host") == self._last_good_host and b"origin" not in request.raw and not any_origin:
             return []
         host, origin = request.headers.get("host", ""), request.headers.get("origin")
         if self._knows(host):
             self._last_good_host = request.raw.get(b"host")
         elif self._hosts or _is_local(request):
             raise Refusal(403, FORBIDDEN, f"The host {host[:100]!r} is not in the server's allowed_hosts.")
+        if any_origin:  # A cache may give this reply to any page, so it does not depend on the request's origin.
+            return [(b"access-control-allow-origin", b"*"), _EXPOSED]
         if origin is None:
             return []
         # A rebound name is its own origin too, so that counts only for a host that we know as ours.
         own = _is_origin_of(origin, host) and (public or (self._knows(host) and "*" not in self._hosts))
-        if not (own or any_origin or self._admits_origin(origin.lower())):
+        if not (own or self._admits_origin(origin.lower())):
             raise Refusal(403, FORBIDDEN, f"The origin {origin[:100]!r} is not in the server's allowed_origins.")
-        return [
-            (b"access-control-allow-origin", origin.encode("latin-1")),
-            (b"access-control-expose-headers", b"mcp-session-id, mcp-protocol-version, www-authenticate, retry-after"),
-            (b"vary", b"origin"),
-        ]
+        return [(b"access-control-allow-origin", origin.encode("latin-1")), _EXPOSED, (b"vary", b"origin")]
 
     def _knows(self, host: str) -> bool:
         host = host.lower()

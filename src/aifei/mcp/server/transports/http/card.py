@@ -34,7 +34,7 @@ class Card:
             headers = {
                 "etag": tag,
                 "cache-control": "public, max-age=3600",
-                "vary": "origin, x-forwarded-proto",
+                "vary": "x-forwarded-proto",
                 "access-control-expose-headers": "etag",
             }
             if tag in request.headers.get("if-none-match", ""):
