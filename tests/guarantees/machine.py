@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -19,6 +20,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 
 from aifei.mcp import McpError, SyncClient
 from tests.gateway import notebook
+from tests.guarantees import guest
 from tests.support import ROOT, free_port, process_on
 from tests.workers.fleet import program
 
@@ -55,8 +57,11 @@ class Gateway(contextlib.ExitStack):
         entry = {"command": [*notebook.COMMAND, os.devnull], "cwd": str(ROOT), "deny": denied, "scopes": ["notes"]}
         entry["tools"] = {"audit": {"scopes": ["audit"]}}
         users = {name: {"token": name, "scopes": held} for name, held in scopes.items()}
-        server = {"expose": ["up"], "auth": {"users": users}, **self.redis}
-        mcp = {"include": ["more.json"], "servers": {"up": entry}, "server": server}
+        own = {"command": [sys.executable, "-m", guest.__name__], "cwd": str(ROOT), "scopes": ["guest"]}
+        own["env"] = {"KEY": "${user.claims.key}"}
+        auth = {"users": users, "function": f"{guest.__file__}:authorize", "keepIds": "users"}
+        server = {"expose": ["up", "own"], "auth": auth, "limits": {"recheck": 0.25}, **self.redis}
+        mcp = {"include": ["more.json"], "servers": {"up": entry, "own": own}, "server": server}
         (self.folder / "more.json").write_text("{" if is_broken else '{"mcpServers": {}}')
         (self.folder / "new").write_text(json.dumps({"ai": {"mcp": mcp}}))
         (self.folder / "new").replace(self.folder / "app.yml")
@@ -80,6 +85,41 @@ class Gateway(contextlib.ExitStack):
         return SyncClient.http(url, headers={"Authorization": f"Bearer {name}"}, protocol=era, timeout=20, **options)
 
 
+class Guest:
+    """A user with a child that holds their credential. Their right ends with no reload."""
+
+    ENDS = {
+        "expired": {"expired": True},
+        "revoked": {"revoked": True},
+        "scope": {"scopes": []},
+        "claim": {"key": "another"},
+    }
+
+    def __init__(self, gateway):
+        self.folder = Path(tempfile.mkdtemp(dir=gateway.folder))
+        self._gateway = gateway
+        self.describe({})
+
+    def describe(self, changes):
+        (self.folder / "new").write_text(json.dumps({"scopes": ["guest"], "key": self.folder.name} | changes))
+        (self.folder / "new").replace(self.folder / "token")
+
+    def children(self):
+        """Return the processes that hold their first credential."""
+        found = []
+        for process in self._gateway.processes:
+            for child in psutil.Process(process.pid).children():
+                with contextlib.suppress(psutil.Error):
+                    found += [child] * (child.environ().get("KEY") == self.folder.name)
+        return found
+
+    def call(self, client, tool):
+        with contextlib.suppress(McpError):
+            result = client.call_tool(f"own_{tool}", {"folder": str(self.folder)})
+            return None if result.is_error else result.text
+
+
+ends = st.sampled_from(list(Guest.ENDS))
 users = st.sampled_from(NAMES)
 ways = st.tuples(st.sampled_from(["2026-07-28", "2025-11-25"]), st.integers(0, 1))
 
@@ -199,6 +239,56 @@ class Model(RuleBasedStateMachine):
             child.kill()
             self.notes[name] = []
             wait_until(lambda: self.call(name, way, "pid") not in (None, str(child.pid)), "a new child")
+
+    @rule(way=ways, end=ends)
+    def a_right_ends_during_a_call(self, way, end):
+        user, heard = Guest(self.gateway), []
+        listening = {
+            "on_log": lambda log: heard.append(log.data),
+            "on_elicit": lambda question: heard.append(question.message),
+            "on_resource_updated": lambda uri: heard.append(uri),
+        }
+        with self.gateway.client(user.folder, way, **listening) as client, ThreadPoolExecutor(1) as pool:
+            client.call_tool("own_pid")
+            client.subscribe(guest.SECRET)
+            assert user.children()
+            call = pool.submit(user.call, client, "work")
+            try:
+                wait_until(lambda: 2 in heard, "a log message")
+                user.describe(Guest.ENDS[end])
+
+                def is_cut_off():
+                    last = max(it for it in heard if isinstance(it, int))
+                    return call.done() or (user.folder / "count").stat().st_size > last + 50
+
+                wait_until(is_cut_off, "the end of the log messages")
+                before = len(heard)
+            finally:
+                (user.folder / "go").touch()
+            assert call.result() == ("done" if end == "expired" else None)
+            wait_until(lambda: not user.children(), "the end of the child")
+        assert "secret" not in heard
+        # A client that is still admitted opens a new stream, and then has its program read again.
+        assert end in ("scope", "claim") or guest.SECRET not in heard[before:]
+
+    @rule(way=ways, end=ends)
+    def a_right_ends_during_a_question(self, way, end):
+        def answer(question):
+            user.describe(Guest.ENDS[end])
+            if end == "claim":  # They may still use the tool, but not with that child.
+                wait_until(lambda: not user.children(), "the end of the child")
+            return True
+
+        user = Guest(self.gateway)
+        with self.gateway.client(user.folder, way, on_elicit=answer) as client:
+            client.call_tool("own_pid")
+            [child] = user.children()
+            assert user.call(client, "ask") is None
+        assert not (user.folder / "answered").exists()
+        if end == "expired":  # The question stays open, since its user may bring a new token.
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+        wait_until(lambda: not user.children(), "the end of the child")
 
     @invariant()
     def nobody_hears_of_anothers_change(self):

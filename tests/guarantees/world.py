@@ -65,6 +65,7 @@ class World:
                 await self.write_lock()
             self.app = await self.stack.enter_async_context(App.load(self.file))
             self.url = await self.stack.enter_async_context(serving(self.app.asgi())) + "/mcp"
+            await self.app.server.wait_for_upstreams()
             yield self
 
     async def write_lock(self):
@@ -92,11 +93,9 @@ class World:
                 "headers": upstream.HEADERS,
             }
         if self.source == "api":
-            app = upstream.api(self.journal)
-            (self.folder / "api.json").write_text(json.dumps(app.openapi()))
-            url = await self.stack.enter_async_context(serving(app))
+            url = await self.stack.enter_async_context(serving(upstream.api(self.journal)))
             return rules | {
-                "openapi": "api.json",
+                "openapi": f"{url}/openapi.json",
                 "baseUrl": url,
                 "headers": {"x-user": "${user.id}"} | upstream.HEADERS,
             }
