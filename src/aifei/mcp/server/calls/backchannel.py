@@ -9,7 +9,7 @@ import msgspec
 from ....concurrency import spawn
 from ....functions import to_json
 from ...protocol import messages, types
-from ...protocol.errors import INVALID_PARAMS, RpcError, ToolError
+from ...protocol.errors import INVALID_PARAMS, RpcError, ToolError, explained
 from ...protocol.shaping import shape_progress, shape_question
 from ..core.exchange import DetachedCall, Exchange
 from ..core.session import Session
@@ -211,7 +211,7 @@ class Backchannel:
         finally:
             del session.asked[id]
         if reply.error:
-            raise ToolError(f"The client could not answer: {reply.error.message}")
+            raise ToolError(f"The client could not answer: {explained(reply.error.exception())}")
         return msgspec.json.decode(reply.result)
 
 
