@@ -6,7 +6,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from aifei.mcp import Client, JwtAuth, OAuth, OAuthProxy, Server, UpstreamLogins, User
+from aifei.mcp import Client, JwtAuth, MemoryTokenStore, OAuth, OAuthProxy, RpcError, Server, UpstreamLogins, User
 from tests.oauth.conftest import notes_server
 from tests.oauth.issuer import answering, browse
 from tests.oauth.site import BACK, Browser, Site, approve, notes
@@ -39,6 +39,20 @@ async def test_a_client_logs_in_over_legacy_sse(vendor, issuer, front):
         for client in Client.sse(f"{site.base}/sse", auth=auth), Client.http(site.url, auth=auth):
             async with client:
                 assert (await client.call_tool("whoami")).text == "ada"
+
+
+@pytest.mark.parametrize("connecting", [Client.sse, Client.http])
+async def test_over_legacy_sse_a_missing_scope_is_named_and_a_login_can_ask_for_it(issuer, connecting):
+    base = f"http://127.0.0.1:{(port := free_port())}"
+    server = notes_server(JwtAuth(issuer.url, f"{base}/mcp", scopes_supported=["read"]))
+    async with serving(server.asgi(sse_path="/sse"), port):
+        async with connecting(f"{base}/sse", auth=OAuth(browser=browse)) as client:
+            assert (await client.call_tool("whoami")).text == "ada"
+            with pytest.raises(RpcError, match="needs the scopes: write"):
+                await client.call_tool("erase")
+        auth = OAuth(browser=browse, scopes=["write"], store=MemoryTokenStore())
+        async with connecting(f"{base}/sse", auth=auth) as client:
+            assert (await client.call_tool("erase")).text == "erased"
 
 
 async def test_legacy_sse_adds_no_audience_to_a_server_that_names_its_own(issuer):
