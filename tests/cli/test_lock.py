@@ -1,17 +1,20 @@
 """`aifei lock`, and what a server that has a lock serves."""
 
+import asyncio
 import json
 import sys
 from pathlib import Path
 
 import aiohttp
 import pytest
+from aiohttp import web
 
 from aifei import App
 from aifei.app import ConfigError
 from aifei.mcp import Client, McpError, Server, User
 from aifei.mcp.server.server import parts_of
 from tests.cli.conftest import aifei
+from tests.oauth.issuer import answering
 from tests.support import serving, until
 
 COMMAND = [sys.executable, str(Path(__file__).with_name("changing_upstream.py"))]
@@ -147,10 +150,25 @@ async def test_each_user_gets_only_what_their_own_credential_is_listed():
     users = {name: {"token": f"token-{name}"} for name in ("ada", "bob")}
     configure({"command": COMMAND, "env": {"TOOLS": "${user.id}.json"}}, auth={"users": users})
     lock()
-    upstream_lists({"read": AFTER["read"], "other": {}, "purge_all": {}}, "bob.json")
-    async with App.load() as app, Client.local(app.server, user=User("bob")) as bob:
+    assert aifei("check").code == 0
+    Path("journal").write_text("")
+    upstream_lists({"read": AFTER["read"], "other": {"read_only": True}, "purge_all": {}}, "bob.json")
+    changes = []
+    async with (
+        App.load() as app,
+        Client.local(app.server, user=User("bob"), on_tools_changed=changes.append) as bob,
+        Client.local(app.server, user=User("eve")) as eve,
+        Client.local(app.server) as nobody,
+    ):
         assert await described(bob) == {"shop_other": None, "shop_read": "Reads."}
+        assert (await described(eve), await described(nobody)) == ({"shop_read": "Reads."}, {})
+        assert not await bob.list_resources() and not await bob.list_prompts() and journal() == []
         assert await outcome(bob, "shop_read") == "read ran"
+        await until(lambda: changes)
+        assert await described(bob) == {"shop_read": "Reads."}
+        assert "is held back" in await outcome(bob, "shop_other")
+    done = aifei("check")
+    assert done.code == 1 and "purge_all is held back" in done.out and "peek" not in done.out
     assert "words 'read' differently for each user" in aifei("lock").err
     lock("--user", "ada")
 
@@ -164,11 +182,14 @@ async def test_the_tools_stay_listed_while_the_upstream_is_down(changed):
         assert len(await described(client)) == 3
 
 
-async def test_resources_start_an_upstream_that_has_some():
+@pytest.mark.parametrize("lists_first", [True, False])
+@pytest.mark.parametrize("env", [{}, {"WHO": "${user.id}"}])
+async def test_resources_start_an_upstream_that_has_some(env, lists_first):
     upstream_lists(BEFORE, resources=True)
-    configure()
+    configure({"command": COMMAND, "env": env}, auth={"users": {"ada": {"token": "token-ada"}}})
     lock()
-    async with App.load() as app, Client.local(app.server) as client:
+    async with App.load() as app, Client.local(app.server, user=User("ada")) as client:
+        assert not lists_first or await client.list_resources()
         assert (await client.read_resource("shop://stock")).text == "full"
         assert [resource.name for resource in await client.list_resources()] == ["stock"]
 
@@ -200,6 +221,49 @@ async def test_an_api_is_held_to_its_lock():
         assert len(await described(client)) == 3
 
 
+def test_a_lock_holds_nothing_that_redact_matches_and_no_key_of_an_api():
+    upstream_lists({"read": {"description": "Uses AKIA01 and card-42."}})
+    configure({"command": COMMAND, "redact": [r"card-\d+"]}, redact=[r"AKIA\d+"])
+    lock()
+    assert "Uses [hidden] and [hidden]." in Path("app.lock").read_text()
+    document = {"openapi": "3.1.0", "paths": {"/a": {"get": {"operationId": "a", "summary": "Send plain-words."}}}}
+    api = f"server.add_api({document}, name='shop', base_url='http://127.0.0.1', headers={{'X-Key': 'plain-words'}})"
+    Path("gate.py").write_text(f"from aifei.mcp import Server\nserver = Server(lock='my.lock')\n{api}")
+    lock("gate.py")
+    assert "Send [hidden]." in Path("my.lock").read_text() and "plain" not in Path("my.lock").read_text()
+
+
+@pytest.mark.parametrize("made_in", ["file", "python"])
+async def test_a_document_at_a_url_is_read_at_the_first_call_and_its_tags_are_locked(made_in):
+    def operations(**tags):
+        return {f"/{name}": {"get": {"operationId": name, "tags": [tag]}} for name, tag in tags.items()}
+
+    async def answer(request):
+        asked.append(request.path)
+        if request.path != "/api.json":
+            return web.Response(text="done")
+        return web.json_response({"openapi": "3.1.0", "paths": paths}, status=200 if paths else 503)
+
+    asked, paths = [], operations(read="open", wipe="admin", peek="open")
+    async with answering(answer) as url:
+        configure({"openapi": f"{url}/api.json", "baseUrl": url, "deny": ["tag:admin"]})
+        await asyncio.to_thread(lock)
+        asked.clear()
+        paths = {}
+        (own := Server(lock="app.lock")).add_api(f"{url}/api.json", prefix="shop", base_url=url, deny=["tag:admin"])
+        async with App.load() as app, own, Client.local(app.server if made_in == "file" else own) as client:
+            assert (list(await described(client)), asked) == (["shop_peek", "shop_read"], [])
+            assert "is unavailable" in await outcome(client, "shop_read")
+            assert len(await described(client)) == 2
+            paths = operations(read="open", wipe="open", purge_all="open", other="admin")
+            while await outcome(client, "shop_read") != "done":
+                await asyncio.sleep(0.05)
+            assert list(await described(client)) == ["shop_read"]
+        async with App.load() as app, Client.local(app.server) as client:
+            assert "Unknown tool" in await outcome(client, "shop_peek")
+            assert await outcome(client, "shop_read") == "done"
+
+
 async def test_a_server_in_python_opens_a_saved_lock():
     upstream_lists(BEFORE)
     Path("saved.lock").write_text(SAVED)
@@ -222,6 +286,9 @@ def test_python_is_locked_at_the_path_that_it_names():
         Server(lock="my.lock")
     lock("gate.py")
     assert json.loads(Path("my.lock").read_text())["upstreams"]["shop"]["tools"].keys() == BEFORE.keys()
+    upstream_lists(AFTER)
+    done = aifei("check", "gate.py")
+    assert done.code == 1 and "shop: purge_all: is held back (added)" in done.out
 
 
 @pytest.mark.parametrize("text", ["", "<<<<<<< HEAD", SAVED.replace('"Saved."', "1"), SAVED.replace(": 1", ": 2")])

@@ -12,13 +12,14 @@ from aifei.app.locks import lock_in
 from aifei.app.schema import RemoteConfig
 from aifei.cli import report
 from aifei.cli.check_tools import check_tools
-from aifei.cli.lock import listed_now
+from aifei.cli.lock import changes_for_users, listed_now
 from aifei.cli.session import connect, json_option, run
 from aifei.cli.targets import Target, app_with, is_python, overrides_of, resolve, timeout_option
 from aifei.cli.terminal import Failure, Misuse, Unreachable, note, one_line, width_of, write_json, write_line
-from aifei.mcp import McpError
+from aifei.mcp import McpError, ToolError
+from aifei.mcp.server.lock.changes import Change
 from aifei.mcp.server.lock.file import Locked
-from aifei.mcp.server.lock.holding import effect_of, judge
+from aifei.mcp.server.lock.holding import effect_of, holds_back, judge
 
 _COLOURS = {"ok": "green", "failed": "bold red", "disabled": "dim", "per user": "dim"}
 
@@ -51,13 +52,17 @@ def check(config: str | None, offline: bool, models: bool, timeout: float | None
             return {"name": name, "status": "disabled"}
         started = time.perf_counter()
         try:
-            if offline or remotes[name].is_per_user:  # Without a user there is no credential to try.
+            locked = lock.of(name) if lock else None
+            if offline or remotes[name].is_per_user:  # Only a lock is worth using the named users' credentials for.
                 app.client(name)
-                return {"name": name, "status": "ok" if offline else "per user"}
-            found = await _try_server(name, remotes[name], timeout, lock.of(name) if lock else None)
+                changes = await changes_for_users(config, name, locked, timeout) if locked and not offline else None
+                found = {} if changes is None else _lock_report(changes)
+                codes.append(Failure.exit_code if found.get("heldBack") else 0)
+                return {"name": name, "status": "ok" if offline else "per user", **found}
+            found = await _try_server(name, remotes[name], timeout, locked)
             codes.append(Failure.exit_code if found.get("heldBack") else 0)
             return {"name": name, "status": "ok", **found, "seconds": round(time.perf_counter() - started, 3)}
-        except (McpError, ConfigError) as error:
+        except (McpError, ToolError, ConfigError) as error:
             codes.append((Misuse if isinstance(error, ConfigError) else Unreachable).exit_code)
             return {"name": name, "status": "failed", "error": str(error)}
 
@@ -96,9 +101,12 @@ async def _try_server(name: str, entry: RemoteConfig, timeout: float | None, loc
         tools = source.table("tools").entries  # These include the ones that need scopes.
         found = {"tools": len(tools), "unmatched": source.rules.unmatched, "protocolVersion": remote.introduction[1]}
         if locked:
-            verdict = judge(locked, await listed_now(source, None))
-            found |= {"changes": verdict.changes, "heldBack": sorted({change.tool for change in verdict.holding})}
+            found |= _lock_report(judge(locked, await listed_now(source, None)).changes)
         return found
+
+
+def _lock_report(changes: list[Change]) -> dict[str, Any]:
+    return {"changes": changes, "heldBack": sorted({change.tool for change in changes if holds_back(change)})}
 
 
 async def _try_model(app: App, name: str, embeds: bool) -> str:

@@ -1,6 +1,8 @@
 """`aifei check` for one server: the size of each tool, and the rules that it breaks."""
 
+import asyncio
 import contextlib
+from typing import TYPE_CHECKING
 
 from aifei.cli.session import Remote, run
 from aifei.cli.targets import Target, blaming, load_server
@@ -8,13 +10,18 @@ from aifei.cli.terminal import Failure, one_line, write_json, write_line
 from aifei.cli.tool_rules import Finding, findings_in, tokens_of
 from aifei.mcp import Client, Tool, User
 
+if TYPE_CHECKING:
+    from aifei.mcp.server.catalog.catalog import Catalog
+
+_TO_ACCEPT = "`aifei lock` accepts the change."
 _COLOURS = {"error": "bold red", "warning": "yellow"}
 
 
 def check_tools(target: Target, as_json: bool) -> int:
     """Report on a server's tools, and return the exit code."""
-    tools = sorted(run(_listed(target)), key=tokens_of, reverse=True)
-    findings, total = findings_in(tools), sum(map(tokens_of, tools))
+    listed, held_back = run(_listed(target))
+    tools = sorted(listed, key=tokens_of, reverse=True)
+    findings, total = held_back + findings_in(tools), sum(map(tokens_of, tools))
     if as_json:
         sizes = [{"name": tool.name, "tokens": tokens_of(tool)} for tool in tools]
         write_json({"tokens": total, "tools": sizes, "findings": [finding._asdict() for finding in findings]})
@@ -23,8 +30,8 @@ def check_tools(target: Target, as_json: bool) -> int:
     return Failure.exit_code if any(finding.level == "error" for finding in findings) else 0
 
 
-async def _listed(target: Target) -> list[Tool]:
-    """List the tools as a user who has every scope that one of them needs."""
+async def _listed(target: Target) -> tuple[list[Tool], list[Finding]]:
+    """List the tools as a user who has every scope that one of them needs, and say what a lock holds back."""
     from aifei.mcp.server.server import parts_of
 
     server = await load_server(target)
@@ -32,6 +39,7 @@ async def _listed(target: Target) -> list[Tool]:
     async with contextlib.AsyncExitStack() as stack:
         with blaming(target):  # Its lifespan runs here.
             await stack.enter_async_context(server)
+        held_back = await _held_back(catalog) if catalog.lock else []
         tools = await Remote(await stack.enter_async_context(Client.local(server, timeout=timeout))).tools()
         entries = [
             catalog.overridden(it) for source in catalog.sources for it in source.table("tools").entries.values()
@@ -39,7 +47,20 @@ async def _listed(target: Target) -> list[Tool]:
         if scopes := {scope for entry in entries if entry for scope in entry.scopes}:
             client = Client.local(server, user=User("aifei-check", scopes), timeout=timeout)
             tools = await Remote(await stack.enter_async_context(client)).tools()
-        return tools
+        return tools, held_back
+
+
+async def _held_back(catalog: "Catalog") -> list[Finding]:
+    """Ask each locked upstream what it lists. There is no user here, so one that needs a user's credential is not."""
+    from aifei.cli.lock import listed_now, upstreams_in
+
+    locked = (it for it in upstreams_in(catalog) if catalog.locked(it.upstream))
+    await asyncio.gather(*(listed_now(it, None) for it in locked if not getattr(it, "is_personal", False)))
+    return [
+        Finding("lock", "error", f"{it.upstream}: {it.tool}", f"is held back ({why.kind}): {why.detail}", _TO_ACCEPT)
+        for it in catalog.held_back()
+        for why in it.reasons
+    ]
 
 
 def _show(tools: list[Tool], total: int, findings: list[Finding]) -> None:

@@ -11,29 +11,34 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
+from aifei.app import App
 from aifei.app.changes import fingerprint
 from aifei.app.guards import named_user
 from aifei.app.registry import default_file, route_of
 from aifei.app.schema import Config, RemoteConfig
 from aifei.cli.session import run, verbose_option
-from aifei.cli.targets import Target, import_server, resolve, timeout_option
+from aifei.cli.targets import Target, import_server, overrides_of, resolve, timeout_option
 from aifei.cli.terminal import Misuse, Unreachable, note
 from aifei.mcp import McpError, ToolError, User
 from aifei.mcp.server.core.exchange import CallState, Exchange
 from aifei.mcp.server.core.session import NoChannel
 from aifei.mcp.server.gateway.offer import definitions_in
 from aifei.mcp.server.gateway.remote import RemoteSource
-from aifei.mcp.server.lock.changes import Definition
+from aifei.mcp.server.lock.changes import Change, Definition
 from aifei.mcp.server.lock.file import VERSION, Lock, Locked, being_written, lock_text, read_lock
-from aifei.mcp.server.lock.holding import has_search
-from aifei.mcp.server.lock.secrets import without_secrets
+from aifei.mcp.server.lock.holding import has_search, judge
+from aifei.mcp.server.lock.secrets import without_matches, without_secrets
+from aifei.mcp.server.openapi.api import Api
+from aifei.mcp.server.openapi.fetched import FetchedApi
 from aifei.mcp.server.openapi.locked import definitions_of
 from aifei.mcp.server.server import parts_of
+from aifei.mcp.server.source_options import as_patterns
 from aifei.redaction import Secrets, credentials_among, credentials_in_command
 from aifei.spelling import suggest
 from aifei.storage import write_atomically
 
 if TYPE_CHECKING:
+    from aifei.mcp.server.catalog.catalog import Catalog
     from aifei.mcp.server.catalog.source import Source
 
 
@@ -83,6 +88,7 @@ def lock_of(target: Target, verbose: bool, users: Sequence[str] = (), skip: Coll
     unlocked = _known(skip or (), app.config.mcp.servers, "server")
     names = [name for name in ([target.name] if target.entry else app.provider_names) if name not in unlocked]
     askers = {name: _askers(name, app.config, users) for name in names}
+    redact = as_patterns(app.config.mcp.server.option("redact") if app.config.mcp.server else None)
     app._amend(lambda config: config.use_lock_file(None))
     app._amend(target.apply_overrides)
 
@@ -91,7 +97,7 @@ def lock_of(target: Target, verbose: bool, users: Sequence[str] = (), skip: Coll
             route = route_of(app)
             sources = {name: route.source(name) for name in names}
             await route.gateway.server.__aenter__()  # The app closes it.
-            return await _all_locked({name: (it, askers[name]) for name, it in sources.items() if it})
+            return await _all_locked({name: (it, askers[name]) for name, it in sources.items() if it}, redact)
 
     app.client_options |= {"on_stderr": note if verbose else None}
     return _blanked(Lock(VERSION, run(work()), unlocked), _named_values(app.config))
@@ -106,16 +112,21 @@ def _lock_of_python(target: Target, skip: Collection[str]) -> tuple[Path, Lock]:
 
     async def work() -> Lock:
         async with server:
-            sources = [it for it in parts.catalog.all_sources if isinstance(it, RemoteSource) or hasattr(it, "tools")]
+            sources = upstreams_in(parts.catalog)
             names = [str(source.upstream) for source in sources]
             if twice := [name for name in names if names.count(name) > 1]:
                 raise Misuse(f"two upstreams are named {twice[0]!r}; give each a `name` of its own")
             unlocked = _known(skip, names, "upstream")
             wanted = {name: (it, [None]) for name, it in zip(names, sources, strict=True) if name not in unlocked}
-            return Lock(VERSION, await _all_locked(wanted), unlocked)
+            return Lock(VERSION, await _all_locked(wanted, as_patterns(parts.options.get("redact"))), unlocked)
 
     with asyncio.Runner(loop_factory=parts.lifecycle.make_loop) as runner:
         return parts.catalog.lock_file, _blanked(run(work(), runner), iter(()))
+
+
+def upstreams_in(catalog: "Catalog") -> "list[Source]":
+    """Return the sources that can be locked: the servers behind a client, and the APIs."""
+    return [it for it in catalog.all_sources if isinstance(it, RemoteSource | Api | FetchedApi)]
 
 
 def _known(names: Collection[str], known: Collection[str], noun: str) -> list[str]:
@@ -137,7 +148,9 @@ def _askers(name: str, config: Config, users: Sequence[str]) -> Sequence[User | 
     return [named_user(guard, user) for user in chosen]
 
 
-async def _all_locked(wanted: "Mapping[str, tuple[Source, Sequence[User | None]]]") -> dict[str, Locked]:
+async def _all_locked(
+    wanted: "Mapping[str, tuple[Source, Sequence[User | None]]]", redact: list[str]
+) -> dict[str, Locked]:
     logging.getLogger("aifei.mcp.outages").disabled = True  # The command reports a failure itself.
     outcomes = await asyncio.gather(*(_locked(*it) for it in wanted.values()), return_exceptions=True)
     found = {}
@@ -148,22 +161,66 @@ async def _all_locked(wanted: "Mapping[str, tuple[Source, Sequence[User | None]]
             raise outcome
         if has_search(outcome):
             raise Misuse(f"{name} has search, which would get around a lock; lock it there, and use --skip {name}")
-        found[name] = outcome
+        found[name] = _redacted(outcome, wanted[name][0], redact)
     return found
 
 
-async def _locked(source: "Source", users: Sequence[User | None]) -> Locked:
-    """Return all that any of these users is listed. One who has no credential for the upstream is passed over."""
-    found, failures = [], []
+def _redacted(locked: Locked, source: Any, common: list[str]) -> Locked:
+    """Blank what the server's and the source's `redact` match."""
+    if not (given := common + as_patterns(source.rules.shared.settings.get("redact"))):
+        return locked
+    from aifei.redaction.patterns import Patterns
+
+    return msgspec.convert(without_matches(msgspec.to_builtins(locked), Patterns(given)), Locked)
+
+
+async def changes_for_users(
+    config: str | None, name: str, locked: Locked, timeout: float | None
+) -> list[Change] | None:
+    """Return how a per-user upstream differs from its lock for any named user, or None if none has a credential."""
+    app = App.load(config)
+    app._amend(lambda config: config.use_lock_file(None))
+    app._amend(Target(name, app.config.mcp.servers[name], app, overrides=overrides_of(timeout)).apply_overrides)
+    async with app:
+        try:
+            users, route = _askers(name, app.config, ()), route_of(app)
+            source = route.source(name)
+            assert source
+            await route.gateway.server.__aenter__()  # The app closes it.
+            listings = await _listed_to(source, users)
+        except Misuse:
+            return None
+        except ToolError:
+            if _has_failed(source):
+                raise
+            return None
+    changes = dict.fromkeys(change for listed in listings.values() for change in judge(locked, listed).changes)
+    return [change for change in changes if change.kind != "removed"]  # A user may be listed less than the lock has.
+
+
+async def _listed_to(source: "Source", users: Sequence[User | None]) -> dict[str, Locked]:
+    """Return what each user is listed, by their id. One who has no credential for the upstream is passed over."""
+    found, failures = {}, []
     for user in users:
         try:
-            found.append(await listed_now(source, user))
+            found[user.id if user else ""] = await listed_now(source, user)
         except ToolError as error:
-            if user is None or any(connection.failure for connection in getattr(source, "connections", ())):
+            if user is None or _has_failed(source):
                 raise
             failures.append(error)
     if not found:
         raise failures[0]
+    return found
+
+
+def _has_failed(source: object) -> bool:
+    return any(connection.failure for connection in getattr(source, "connections", ()))
+
+
+async def _locked(source: "Source", users: Sequence[User | None]) -> Locked:
+    """Return all that any of these users is listed."""
+    by_user = await _listed_to(source, users)
+    found = list(by_user.values())
     tools: dict[str, Definition] = {}
     prompts: dict[str, Definition] = {}
     for listed in found:
@@ -173,13 +230,20 @@ async def _locked(source: "Source", users: Sequence[User | None]) -> Locked:
             what = differing[0] if differing else "its instructions"
             raise Misuse(f"{source.upstream} words {what} differently for each user; say whose all get, with --user")
     has_resources = any(listed.has_resources for listed in found)
-    return msgspec.structs.replace(found[0], tools=tools, prompts=prompts, has_resources=has_resources)
+    listed_to: dict[str, list[str]] = {}
+    for id, listed in sorted(by_user.items()):
+        for label in (*listed.tools, *(f"prompt {name}" for name in listed.prompts)):
+            listed_to.setdefault(label, []).append(id)
+    only_for = {label: ids for label, ids in listed_to.items() if len(ids) < len(found)}
+    return msgspec.structs.replace(
+        found[0], tools=tools, prompts=prompts, has_resources=has_resources, only_for=only_for
+    )
 
 
 async def listed_now(source: Any, user: User | None) -> Locked:
     """Return what a mount or an API lists, before any rule or lock. Raises why it cannot be asked."""
     source.wake()
-    await source.wait("tools", None)
+    await (source.read() if isinstance(source, FetchedApi) else source.wait("tools", None))
     if source.failure:
         raise source.failure
     if not isinstance(source, RemoteSource):

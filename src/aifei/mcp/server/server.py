@@ -304,7 +304,8 @@ class Server:
         `ApiOptions` describes the options.
 
         With `background`, the document is read at first use, and the API is a dead upstream until that has worked.
-        It then needs a `prefix` or a `name`, and the operations that are left out are only logged.
+        It then needs a `prefix` or a `name`, and the operations that are left out are only logged. The same holds
+        for a document at a URL that has such a name, under a lock.
 
         Raises:
             ValueError: If the document cannot be read, or an option does not fit it.
@@ -314,7 +315,8 @@ class Server:
         from .openapi.fetched import FetchedApi
 
         parts = self._parts
-        if background:
+        is_at_url = isinstance(api, str) and api.lower().startswith(("http://", "https://"))
+        if background or (is_at_url and parts.catalog.locked(options.get("name") or options.get("prefix") or None)):
             fetched = FetchedApi(api, options, parts.limits)
             self._at_home(lambda: parts.catalog.add(fetched))
             return {}

@@ -94,6 +94,10 @@ class Isolation:
         """Return the caller's own credentials for the upstream."""
         return {}
 
+    async def known_offer(self, exchange: Exchange) -> Offer | None:
+        """Return the caller's lists if they have been fetched. This opens no connection."""
+        return self.offer if self.offer.known else None
+
     async def own_offer(self, exchange: Exchange) -> Offer | None:
         """Return the offer of the connection that carries this caller's calls here, if that is open."""
         return None
@@ -330,6 +334,14 @@ class CredentialPerUser(Isolation):
         if not connection.tried:
             await connection.next_attempt()
         return connection
+
+    async def known_offer(self, exchange: Exchange) -> Offer | None:
+        """Return what the caller's credential was last listed. Raises `ToolError` if they have no credential."""
+        user, credentials = exchange.owner, await self.credentials_of(exchange)
+        if (connection := self.pool.find(user, credentials)) and connection.offer.known:
+            connection.wake()
+            return connection.offer
+        return self._kept_for(user, credentials)
 
     async def own_offer(self, exchange: Exchange) -> Offer | None:
         """Return the lists of the caller's own connection."""

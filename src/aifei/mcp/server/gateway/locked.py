@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import weakref
+from collections.abc import Collection
 from typing import Any
 
 from msgspec import Raw, structs
@@ -28,6 +29,7 @@ from .source import GatewayContext
 from .workers import Workers
 
 _LOCKED_KINDS = frozenset({"tools", "prompts"})
+_ABOUT_RESOURCES = ("resources/", "skills/", "subscriptions/", "completion/")
 
 
 def _with_definitions(lists: Lists, definitions: Definitions) -> Lists:
@@ -45,8 +47,8 @@ def _with_definitions(lists: Lists, definitions: Definitions) -> Lists:
 class LockedSource(RemoteSource):
     """Serves the locked definition of each tool and prompt that the upstream still fits.
 
-    The lock stands for the common lists until they have been fetched. An upstream with a credential for each user has
-    none: a user gets those of the locked tools that their own credential is listed.
+    The lock stands for the lists until they have been fetched. With a credential for each user, a user then gets those
+    of the locked tools that their own credential is listed.
     """
 
     def __init__(
@@ -61,10 +63,23 @@ class LockedSource(RemoteSource):
 
     def _take(self, locked: Locked) -> None:
         self._locked, self._logged = locked, set()
-        said = Lists(extensions=locked.extensions, experimental=locked.experimental)
-        self._from_lock = Offer() if self.mount.hooks else Offer(_with_definitions(said, locked))
+        self._whole_lock = self._as_offer(locked)
+        self._from_lock = Offer() if self.mount.hooks else self._whole_lock
+        self._named_users = {user for users in locked.only_for.values() for user in users}
+        self._from_lock_by_user: dict[str | None, Offer] = {}
         self._offers.restrict_again()
         self._announced = self.offer
+
+    def _as_offer(self, definitions: Definitions) -> Offer:
+        said = Lists(extensions=self._locked.extensions, experimental=self._locked.experimental)
+        return Offer(_with_definitions(said, definitions))
+
+    def _from_lock_for(self, user: str | None) -> Offer:
+        """Return what the lock says that a user's own credential is listed."""
+        user = user if user in self._named_users else None
+        if user not in self._from_lock_by_user:
+            self._from_lock_by_user[user] = self._as_offer(self._locked.listed_to(user))
+        return self._from_lock_by_user[user]
 
     def use_lock(self, locked: Locked | None) -> None:
         """Judge the lists by another lock. The connections stay open."""
@@ -94,6 +109,11 @@ class LockedSource(RemoteSource):
     def _common_fetched(self, kinds: set[str]) -> None:
         before, self._announced = self._announced, self.offer
         super()._common_fetched((kinds - _LOCKED_KINDS) | self.offer.differences_from(before))
+
+    def _own_fetched(self, connection: Connection, kinds: set[str]) -> None:
+        if self.mount.hooks and not (connection.tried or connection.failure):  # The user may have the lock's lists.
+            kinds = kinds | (connection.offer.differences_from(self._from_lock_for(connection.user)) & _LOCKED_KINDS)
+        super()._own_fetched(connection, kinds)
 
     def wake(self) -> None:
         """Keep the lists fresh, once the upstream has been needed."""
@@ -130,16 +150,27 @@ class LockedSource(RemoteSource):
             return self.table(kind)
         if kind == "resources" and self._locked.has_resources and self.admits(exchange):
             await self._start(None if name else self._gateway.limits.mount_wait)
+        elif name and self.mount.hooks and not self.rules.prefix and name not in self._locked_names(kind):
+            return Table()  # The call is for another source, so it starts nothing here.
         table = await super().table_for(kind, exchange, name)
         if kind == "tools" and name and name not in table.entries and (refusal := await self._refusal(name, exchange)):
             return Table([refusal])
         return table
 
+    def _locked_names(self, kind: str) -> Collection[str]:
+        return self.served(self._whole_lock, kind).entries
+
+    def _is_for_resources(self, exchange: Exchange) -> bool:
+        return self._locked.has_resources and exchange.method.startswith(_ABOUT_RESOURCES)
+
     async def offer_for(self, exchange: Exchange, *, for_call: bool = False) -> Offer:
-        """Return the caller's lists. Only a call starts the upstream for that."""
+        """Return the caller's lists. Only a call, or a request for resources, starts the upstream for that."""
         if for_call:
             await self._start()
-        elif self.offer is self._from_lock and not self.mount.hooks:
+        elif self.mount.hooks:
+            if not self._is_for_resources(exchange):
+                return await self._isolation.known_offer(exchange) or self._from_lock_for(exchange.owner)
+        elif self.offer is self._from_lock:
             return self.offer
         offer = await super().offer_for(exchange, for_call=for_call)
         return offer if offer.known else self._from_lock

@@ -21,11 +21,23 @@ _is_being_written = ContextVar("is_being_written", default=False)
 
 
 class Locked(Definitions, frozen=True, rename="camel"):
-    """One upstream in a lock. Besides its definitions, it has what a gateway must know before the upstream starts."""
+    """One upstream in a lock. Besides its definitions, it has what a gateway must know before the upstream starts.
+
+    `only_for` names the users who were listed a tool or a `prompt NAME`, if others were not.
+    """
 
     extensions: dict[str, Any] = {}
     experimental: dict[str, Any] = {}
     has_resources: bool = False
+    only_for: dict[str, list[str]] = {}
+
+    def listed_to(self, user: str | None) -> Definitions:
+        """Return the definitions that were listed to this user, or to all users."""
+        others = {label for label, users in self.only_for.items() if user not in users}
+        prompts = {name: it for name, it in self.prompts.items() if f"prompt {name}" not in others}
+        return Definitions(
+            self.instructions, prompts, {name: it for name, it in self.tools.items() if name not in others}
+        )
 
 
 class _Versioned(Struct, frozen=True):

@@ -32,7 +32,7 @@ class Verdict(NamedTuple):
     @property
     def holding(self) -> list[Change]:
         """The changes for which something is held back."""
-        return [change for change in self.changes if change.kind in _HOLDING]
+        return [change for change in self.changes if holds_back(change)]
 
 
 def has_search(definitions: Definitions) -> bool:
@@ -62,9 +62,14 @@ def held_back(upstream: str, verdicts: Iterable[Verdict]) -> list[HeldBack]:
     return [HeldBack(upstream, tool, reasons[tool]) for tool in sorted(reasons)]
 
 
+def holds_back(change: Change) -> bool:
+    """Tell whether a lock keeps a tool from being served for this change."""
+    return change.kind in _HOLDING
+
+
 def effect_of(change: Change) -> str:
     """Say what a change means under a lock, in words that follow the tool's name."""
-    return "is held back" if change.kind in _HOLDING else "differs from the lock"
+    return "is held back" if holds_back(change) else "differs from the lock"
 
 
 def log_changes(upstream: str, changes: Iterable[Change], *, locked: bool) -> None:

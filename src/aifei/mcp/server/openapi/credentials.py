@@ -63,11 +63,12 @@ class Signer:
         for name in sorted(self._named - self._schemes.keys()):
             hint = suggest(name, self._schemes)
             raise ValueError(f"{document.name} has no security scheme {name!r} ({hint}). `headers` sends any header.")
+        self.common_secrets: list[str] = []  # Those that are the same for all users.
         try:  # A value that could never be sent is an error now, and not on each call.
             for add, given in ((self._add_header, headers), (self._add_credential, auth)):
                 for name, value in {} if callable(given) else given.items():
                     if not callable(value):
-                        add(Draft("", [], {}, []), name, value)
+                        self.common_secrets += add(Draft("", [], {}, []), name, value)
         except ArgumentError as error:
             raise ValueError(str(error)) from None
 

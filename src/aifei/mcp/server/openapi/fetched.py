@@ -24,7 +24,7 @@ from ..lock.file import Locked
 from ..lock.holding import HeldBack
 from ..source_options import ApiOptions, SourceOptions
 from .api import Api
-from .locked import log_new_document
+from .locked import log_new_document, unread_tools
 from .tool import OperationTool
 
 _log = logging.getLogger("aifei.mcp")
@@ -35,7 +35,8 @@ _readers = Threads(limit=8, by_user=False)  # Busy tools must not keep a documen
 class FetchedApi(Source):
     """An `Api` that is read in the background, and tried again until that works. `options` must have its `name`.
 
-    Until then it has no tools, and `failure` says why. Once it has tools, it keeps them until it has newer ones.
+    Until then it has no tools, and `failure` says why. Once it has tools, it keeps them until it has newer ones. With a
+    lock, its tools are listed from that, and the first call of one has the document read.
     """
 
     def __init__(self, url: str, options: ApiOptions, limits: Limits) -> None:
@@ -50,7 +51,7 @@ class FetchedApi(Source):
         self._api: Api | None = None
         self._failure: Exception | None = None
         self._locked: Locked | None = None
-        self._is_current = False
+        self._is_current = self._is_needed = False
         self._reading: asyncio.Task[None] | None = None
         self._tried = asyncio.Event()
         self._replaced: list[Api] = []  # Calls may still be running on their connections.
@@ -59,7 +60,7 @@ class FetchedApi(Source):
     @property
     def available(self) -> bool:
         """Whether it has tools, or may be about to."""
-        return self._api is not None or self._failure is None
+        return self._api is not None or self._failure is None or self._locked is not None
 
     @property
     def failure(self) -> Exception | None:
@@ -77,6 +78,23 @@ class FetchedApi(Source):
         if self._api and locked != was:
             self._api.use_lock(locked)
             self.tables["tools"].replace(self._api.table("tools").entries.values())
+        elif locked != was:
+            self.per_caller = locked is not None  # So `is_common` is asked, which has a call go to `table_for`.
+            self.tables["tools"].replace(self.rules.apply(unread_tools(locked, self._unavailable)) if locked else ())
+
+    def is_common(self, kind: str, exchange: Exchange, name: str | None = None) -> bool:
+        """Tell whether the lock's tools do for a request. They do not for a call of one by a caller who may use it."""
+        return name not in self.table(kind).entries or not self._admits(exchange)
+
+    def _admits(self, exchange: Exchange) -> bool:
+        return self.rules.scopes.issubset(exchange.user.scopes if exchange.user else ())
+
+    async def read(self) -> None:
+        """Have the document read whether or not there is a lock, and wait for the first attempt."""
+        self._is_needed = True
+        self.wake()
+        while self._reading and self._api is None and self._failure is None:
+            await self._tried.wait()
 
     def held_back(self) -> list[HeldBack]:
         """Return what the lock holds back of the latest document."""
@@ -91,8 +109,9 @@ class FetchedApi(Source):
         return self.rules.shown(own_name)
 
     def wake(self) -> None:
-        """Start to read the document, unless that is done or under way."""
-        if not self._is_current and self._reading is None:
+        """Start to read the document, unless that is done or under way, or the lock does for now."""
+        if not self._is_current and self._reading is None and (self._is_needed or self._locked is None):
+            self._is_needed = True
             self._tried = asyncio.Event()
             self._reading = spawn(self._keep_trying(), contextvars.Context())
 
@@ -129,7 +148,7 @@ class FetchedApi(Source):
             if self._api is None:
                 self.health.answered()
             self._replaced += [self._api] if self._api else []
-            self._api, self._failure, self._is_current = api, None, True
+            self._api, self._failure, self._is_current, self.per_caller = api, None, True, False
             self.tables["tools"].replace(api.table("tools").entries.values())
             self.changed("tools")
         self._tried.set()
@@ -137,7 +156,7 @@ class FetchedApi(Source):
 
     def pending(self, kind: str, name: str | None) -> bool:
         """Tell whether the first attempt is not over, and may yet bring this name."""
-        return self._api is None and self._failure is None and self.could_name(kind, name)
+        return not (self._api or self._failure or self._locked) and self.could_name(kind, name)
 
     async def wait(self, kind: str, name: str | None) -> None:
         """Wait until that is no longer `pending`."""
@@ -146,6 +165,8 @@ class FetchedApi(Source):
 
     async def table_for(self, kind: str, exchange: Exchange, name: str | None = None) -> Table:
         """Leave it out of a listing while it is down. A caller who has asked for this API alone gets the error."""
+        if self._locked and name in self.table(kind).entries:
+            await self.read()
         if kind == "tools" and not self.available:
             if exchange.source is not None:
                 raise self._unavailable(exchange)
@@ -155,8 +176,7 @@ class FetchedApi(Source):
     async def unlisted(self, kind: str, name: str, exchange: Exchange) -> Entry | None:
         """Tell why a name is unknown, if it may be this API's and the caller has the scopes for that."""
         is_meant = self.rules.prefix or exchange.source is not None
-        has_scopes = self.rules.scopes.issubset(exchange.user.scopes if exchange.user else ())
-        if self.available or not (is_meant and has_scopes and self.could_name(kind, name)):
+        if self.available or not (is_meant and self._admits(exchange) and self.could_name(kind, name)):
             return None
         return _Unavailable(self.upstream, self._unavailable(exchange))
 

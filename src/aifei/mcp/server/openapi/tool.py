@@ -67,7 +67,7 @@ class OperationTool(Entry):
     ) -> None:
         self.name, self.tags, self._method = operation.name, operation.tags, operation.method
         self._arguments, self._base_url, self._accept = arguments, base_url, _accept(operation)
-        self._requirements, self._signer, self._sender = requirements, signer, sender
+        self._requirements, self.signer, self._sender = requirements, signer, sender
         self._outages = outages
         self.takes_context = signer.takes_context
         summary = as_text(operation.fields.get("summary"))
@@ -100,7 +100,7 @@ class OperationTool(Entry):
         headers = draft.headers
         headers["accept"] = self._accept
         try:
-            secrets = await self._signer.sign(draft, self._requirements, exchange.user, ctx)
+            secrets = await self.signer.sign(draft, self._requirements, exchange.user, ctx)
         except ArgumentError as error:
             raise ToolError(f"The server's credential cannot be used. {error}") from None
         if draft.cookies:
@@ -109,10 +109,10 @@ class OperationTool(Entry):
         address = self._base_url + draft.path
         url = f"{address}?{'&'.join(draft.query)}" if draft.query else address
         limit = asyncio.timeout(None if exchange.deadlines else LONGEST_WAIT)
-        if self._signer.login:
+        if self.signer.login:
             from .logins import LoggedIn
 
-            sender = LoggedIn(sender, self._signer.login, self._base_url, ctx, secrets, limit)
+            sender = LoggedIn(sender, self.signer.login, self._base_url, ctx, secrets, limit)
         done = ""  # A caller who is told only of a later failure would send the write again.
         try:
             async with limit:
