@@ -14,13 +14,22 @@ import trustme
 from aiohttp import web
 
 from tests.mcp.wire import mirrors, request
-from tests.workers.fleet import Fleet
+from tests.workers.fleet import Fleet, worker_command
 from tests.workers.wire import raw_request
 
 _MIB = 1 << 20
 _CAP = 1024 * _MIB
 _MOST_RESIDENT = 500_000_000
 _HEAD = b"POST /mcp HTTP/1.1\r\nhost: localhost\r\n"
+_SOURCES = {
+    None: "a function",
+    "mounted": "a mounted server",
+    "local": "a client in the process",
+    "app": "an app in the process",
+    "stdio": "a child",
+    "sse": "an upstream on legacy SSE",
+    "http": "an upstream on HTTP",
+}
 _DOCUMENT = {"openapi": "3.1.0", "info": {"title": "Shop", "version": "1"}}
 
 
@@ -39,7 +48,7 @@ class Greedy(contextlib.AsyncExitStack):
         await asyncio.get_running_loop().sock_connect(sock, ("127.0.0.1", self._port))
         secure = {"ssl": self._tls, "server_hostname": "127.0.0.1"} if tls and self._tls else {}
         reader, writer = await asyncio.open_connection(sock=sock, **secure)
-        self.callback(writer.transport.abort)
+        self.callback(lambda: writer.transport.abort())  # This keeps the writer, which would close once it is freed.
         writer.write(data)
         return reader, writer
 
@@ -66,10 +75,10 @@ class Greedy(contextlib.AsyncExitStack):
                 await asyncio.sleep(0.1 if self._tls else 0.02)
         return Counter(await asyncio.gather(*tasks))
 
-    async def unread_replies(self):
+    async def unread_replies(self, tool):
         """All calls are admitted before the first reply exists."""
-        call = self._call("export", size=self._size // 2, seconds=3)
-        return Counter(await asyncio.gather(*(self._status(call) for _ in range(500))))
+        call = self._call(tool, size=self._size // 2, seconds=3)
+        return Counter(await asyncio.gather(*(self._status(call, 12) for _ in range(500))))
 
     async def uploads(self):
         start = self._call("echo", text="x" * self._size)[:-1]
@@ -146,24 +155,32 @@ async def bounds(run):
     bound = run.size(256, 16) * _MIB
     limits = {"max_uploads": bound, "max_unread": bound, "max_message": bound // 8}
     size = bound // 25
+    unread, whole = ({"200", "held"}, {"503"}), ({"whole"}, set())
+
+    def answers(source):
+        return lambda greedy: greedy.answers(f"{source}_export" if source else "export", size=size, seconds=3)
+
     cases = [
-        ("replies that are not read", Greedy.unread_replies, {"200"}, {"503"}),
-        ("unfinished uploads", Greedy.uploads, {"held", "503"}, set()),
-        ("unfinished heads", Greedy.heads, {"held", "503"}, set()),
-        ("answers of an API", lambda greedy: greedy.answers("api_export"), {"whole"}, set()),
-        ("answers over HTTP", lambda greedy: greedy.answers("http_export", size=size, seconds=3), {"whole"}, set()),
-        ("unfinished handshakes", Greedy.handshakes, {"begun"}, set()),
+        ("replies that are not read", None, lambda greedy: greedy.unread_replies("export"), *unread),
+        ("a child's answers that are not read", "stdio", lambda greedy: greedy.unread_replies("stdio_export"), *unread),
+        ("unfinished uploads", None, Greedy.uploads, {"held", "503"}, set()),
+        ("unfinished heads", None, Greedy.heads, {"held", "503"}, set()),
+        ("answers of an API", "api", lambda greedy: greedy.answers("api_export"), *whole),
+        *((f"answers of {what}", source, answers(source), *whole) for source, what in _SOURCES.items()),
+        ("unfinished handshakes", None, Greedy.handshakes, {"begun"}, set()),
     ]
     async with contextlib.AsyncExitStack() as stack:
         folder, authority = Path(stack.enter_context(tempfile.TemporaryDirectory())), trustme.CA()
         authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := str(folder / "both.pem"))
         authority.configure_trust(trusting := ssl.create_default_context())
-        far = stack.enter_context(Fleet(1, shared=False, limits={"max_unread": 1 << 40})).worker(0)
-        sources = {"api": await _start_api(stack, size, folder), "http": f"{far.url}/mcp"}
-        for tls, (what, fill, expected, allowed) in [(tls, case) for tls in (None, trusting) for case in cases]:
+        far = stack.enter_context(Fleet(1, shared=False)).worker(0)
+        sources = {"api": await _start_api(stack, size, folder), "http": f"{far.url}/mcp", "sse": f"{far.url}/sse"}
+        sources |= {"stdio": worker_command(), "mounted": None, "local": None, "app": None}
+        for tls, (what, source, fill, expected, allowed) in [(tls, case) for tls in (None, trusting) for case in cases]:
             if fill is Greedy.handshakes and not tls:
                 continue
-            with Fleet(1, shared=False, memory_cap=_CAP, limits=limits, tls=tls and pem, sources=sources) as fleet:
+            mounted = {source: sources[source]} if source else {}
+            with Fleet(1, shared=False, memory_cap=_CAP, limits=limits, tls=tls and pem, sources=mounted) as fleet:
                 async with Greedy((worker := fleet.worker(0)).port, tls, bound) as greedy:
                     ends, figures, is_bounded = await _beside(worker, tls, fill(greedy))
                 is_expected = expected <= ends.keys() <= expected | allowed

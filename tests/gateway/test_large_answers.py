@@ -1,12 +1,15 @@
-"""Answers that are arriving from an API count in bytes. The soak's part `bounds` measures the memory."""
+"""Large answers count in bytes, and wait for room. The soak's part `bounds` measures the memory."""
 
 import asyncio
 import gc
+import tempfile
 import tracemalloc
 
-from aiohttp import web
+import psutil
+import pytest
+from aiohttp import ClientSession, web
 
-from aifei.mcp import Client, Limits, Server
+from aifei.mcp import Client, Limits, RpcError, Server
 from tests.http.hosts import on_own_socket
 from tests.support import until
 
@@ -96,3 +99,82 @@ async def test_a_relayed_result_is_freed_at_once_and_not_by_the_garbage_collecto
             finally:
                 tracemalloc.stop()
                 gc.enable()
+
+
+class Exports:
+    """Gives results of 1 MiB, which all come to be in one turn of the loop."""
+
+    def __init__(self, count):
+        self.count, self._together = count, asyncio.Barrier(count)
+
+    def source(self, kind, server, limits):
+        async def export(n: int) -> str:
+            await self._together.wait()
+            return str(n % 10) * (1 << 20)
+
+        if kind == "app":
+            from fastapi import FastAPI
+            from fastapi.responses import PlainTextResponse
+
+            (app := FastAPI()).get("/export", operation_id="export", response_class=PlainTextResponse)(export)
+            server.add_api(app)
+        elif kind in ("function", "task"):
+            server.tool(export, task=kind == "task")
+        else:
+            (inner := Server(limits=limits)).tool(export)
+            server.mount(inner if kind == "mounted" else Client.local(inner))
+
+    async def fetch(self, client):
+        """Return for each call True if it got its own result, and else its error."""
+
+        async def one(n):
+            try:
+                return (await client.call_tool("export", {"n": n})).text == str(n % 10) * (1 << 20)
+            except RpcError as error:
+                return error.message
+
+        return await asyncio.gather(*map(one, range(self.count)))
+
+
+@pytest.mark.parametrize("kind", ["function", "task", "mounted", "client", "app"])
+async def test_results_that_are_finished_together_all_arrive_in_little_memory(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    limits, exports = Limits(max_unread=4 << 20, max_task_results=8 << 20), Exports(80)
+    exports.source(kind, server := Server(limits=limits), limits)
+    async with server, Client.local(server, user="ada") as client:
+        await client.list_tools()
+        gc.disable()
+        tracemalloc.start()
+        try:
+            assert await exports.fetch(client) == [True] * 80
+            assert tracemalloc.get_traced_memory()[1] < 50 << 20
+        finally:
+            tracemalloc.stop()
+            gc.enable()
+    assert not [file for file in psutil.Process().open_files() if str(tmp_path) in file.path]
+
+
+async def test_with_no_disk_a_result_that_finds_no_room_is_an_error_that_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    limits, exports = Limits(max_unread=4 << 20), Exports(10)
+    exports.source("function", server := Server(limits=limits), limits)
+    async with server, Client.local(server, user="ada") as client:
+        outcomes = set(await exports.fetch(client))
+    assert len(outcomes) == 2 and "The call ran, but its result was dropped" in (outcomes - {True}).pop()
+
+
+async def test_the_replies_of_a_batch_count_as_unread():
+    server = Server(limits=Limits(max_unread=7 << 20))
+    server.tool(lambda: "x" * (1 << 20), name="export", description="Export.")
+    hello = {"protocolVersion": "2025-03-26", "capabilities": {}, "clientInfo": {"name": "a", "version": "1"}}
+    opening = {"jsonrpc": "2.0", "id": 0, "method": "initialize", "params": hello}
+    batch = [{"jsonrpc": "2.0", "id": n, "method": "tools/call", "params": {"name": "export"}} for n in range(10)]
+    async with on_own_socket(server.asgi()) as url, ClientSession() as http:
+        async with http.post(f"{url}/mcp", json=opening) as opened:
+            session = {"mcp-session-id": opened.headers["mcp-session-id"]}
+        for _ in range(2):
+            async with http.post(f"{url}/mcp", json=batch, headers=session) as response:
+                replies = await response.json()
+            assert [reply["id"] for reply in replies] == list(range(10))
+            assert sum("result" in reply for reply in replies) == 3
+            assert all("max_unread" in reply["error"]["message"] for reply in replies if "error" in reply)

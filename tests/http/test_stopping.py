@@ -152,8 +152,11 @@ async def test_after_sigterm_no_connection_is_taken_and_then_reset():
         assert ends.keys() <= {200, 503, "refused"} and process.returncode == 0
 
 
-async def test_results_that_pile_up_past_twice_the_limit_become_errors():
-    server, started, go = Server(limits=Limits(max_unread=SIZE)), [], asyncio.Event()
+async def test_results_that_pile_up_wait_on_disk_and_past_that_become_errors():
+    async def outcome(peer):
+        return (await peer.answer()).json.get("error", {}).get("message", "whole")
+
+    server, started, go = Server(limits=Limits(max_unread=SIZE, max_spooled=4 * SIZE)), [], asyncio.Event()
 
     @server.tool
     async def export() -> str:
@@ -167,5 +170,5 @@ async def test_results_that_pile_up_past_twice_the_limit_become_errors():
             peer.send(call("export"))
         await until(lambda: len(started) == 6)
         go.set()
-        starts = [await peer.reader.readuntil(b"\r\n\r\n") and await peer.reader.read(300) for peer in peers]
-    assert sum(b"ran, but its result was dropped" in start for start in starts) == 4
+        outcomes = await asyncio.gather(*map(outcome, peers))
+    assert outcomes.count("whole") == 4 and sum("ran, but its result was dropped" in it for it in outcomes) == 2

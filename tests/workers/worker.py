@@ -89,6 +89,8 @@ def build(journal=os.devnull, **options):
         await asyncio.sleep(seconds)
         return "x" * size
 
+    server.tool(export, name="export_task", task=True)
+
     @server.tool
     async def flood(ctx: Context):
         step = 0

@@ -19,6 +19,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_values: int = 1_000_000
     max_uploads: int = 8 * MAX_MESSAGE
     max_unread: int = 8 * MAX_MESSAGE
+    max_spooled: int = 128 * MAX_MESSAGE
     max_calls: int = 10_000
     max_sessions: int = 10_000
     max_streams: int = 20_000

@@ -114,7 +114,7 @@ class Parts:
             self.lifespan, states, limits, lambda: self.access.authorize, lambda: self.for_people.account, logs=logs
         )
         self.replay, parking = Replay(cluster, self.name, limits.answer_timeout), Parking(cluster, limits, budgets)
-        self.entrance = Entrance(cluster, sessions, parking, self.replay, self._foresee, lambda: self.tasks)
+        self.entrance = Entrance(cluster, sessions, parking, self.replay, self._foresee, lambda: self.tasks, limits)
         self.pipeline = Pipeline(self.profile.capabilities)
         admission = Admission(self.pipeline.methods, self.profile.versions)
         self.dispatcher = Dispatcher(admission, sessions.notice, self.profile.info, limits, budgets)

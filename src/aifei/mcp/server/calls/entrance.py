@@ -9,15 +9,18 @@ import functools
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
+from ....concurrency import Account
 from ...protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, RpcError
 from ...protocol.types import ASKS
 from ..core.errors import as_rpc_error
 from ..core.exchange import Exchange, Mode, Result
 from ..core.methods import Handler, Method
+from ..limits import Limits
 from ..state.cluster import Cluster
 from ..state.sessions import Sessions
 from .call import Call, bad_state
 from .forwarding import forward
+from .large_results import Burst
 from .parking import Parking
 from .replay import Replay, is_signed
 
@@ -49,6 +52,9 @@ class TaskRunner(Protocol):
     async def adopt(self, tool: str, source: str, call: Call) -> Result:
         """Make a call a task, and return the result that tells the client so."""
 
+    def spooled(self, account: Account, result: Result) -> Awaitable[Result] | None:
+        """Put a task's large result on disk if it has to wait for room, and return the wait for it."""
+
 
 class Entrance:
     """The stage of the resume phase.
@@ -66,7 +72,9 @@ class Entrance:
         replay: Replay,
         foresee: Callable[[Exchange], Traits | None],
         tasks: Callable[[], TaskRunner | None],
+        limits: Limits,
     ) -> None:
+        self._burst = Burst(limits)
         self._foresee, self._tasks = foresee, tasks
         self._cluster, self._sessions, self._parking, self._replay = cluster, sessions, parking, replay
 
@@ -110,14 +118,24 @@ class Entrance:
             if exchange.state.call is None:  # An eager task factory has started this before the `Call` is complete.
                 await asyncio.sleep(0)
             try:
-                return await rest(exchange)
+                result = await rest(exchange)
             except (Exception, SystemExit) as error:
                 raise as_rpc_error(error, exchange.state) from None
+            if (later := self._spooled(exchange, result)) is None:
+                return result
+            del result
+            return await later
 
         call = exchange.state.call = Call(exchange, work())
         if not self._sessions.remembers(exchange):
             call.cannot_wait = _KEEPS_NOTHING + "redis=, or replay=True on this handler."
         return await self._next_result(call)
+
+    def _spooled(self, exchange: Exchange, result: Result) -> Awaitable[Result] | None:
+        """Put a finished call's result on disk if there is no memory for it, and return the wait for it."""
+        if (call := exchange.state.call) and call.as_task and (tasks := self._tasks()):
+            return tasks.spooled(exchange.account, result)
+        return self._burst.add(exchange.account, result)
 
     def require_tasks(self, exchange: Exchange) -> None:
         """Raise `RpcError` if the server has tasks, and this client cannot follow one."""
@@ -168,6 +186,7 @@ class Entrance:
                 raise RpcError(INTERNAL_ERROR, error.message) from None
             raise
         if call.task.done():
+            self._burst.count = 0
             result = call.task.result()
             call.exchange.state.call = None  # This cycle would keep a large result until the garbage collector runs.
             return result

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from ....concurrency import spawn
+from ....concurrency import Account, spawn
 from ....functions import to_json
 from ...protocol import messages
 from ...protocol.errors import FORBIDDEN, INTERNAL_ERROR, INVALID_PARAMS, RpcError, missing_capability
@@ -23,11 +23,13 @@ from ..core.lifecycle import Service
 from ..core.methods import Method
 from ..core.params import Params
 from ..core.session import Emit
+from ..core.spool import Spool
 from ..limits import Limits
 from ..state.cluster import Cluster
 from ..state.sessions import Sessions
 from .call import Call
 from .forwarding import forward
+from .large_results import spool_if_needed
 from .results import Results
 
 _log = logging.getLogger("aifei.mcp")
@@ -117,6 +119,7 @@ class Tasks(Service):
         self._running: dict[str, _Task] = {}
         self._waiting_for_room: set[_Task] = set()
         self._results = Results(cluster, budgets.task_results)
+        self._spool = Spool(limits.max_spooled, self._has_room)
         cluster.topics["delivered"] = self._hear_of_delivery
         cluster.topics["polled"] = self._hear_of_poll
         cluster.on_joining.append(self._save_again)
@@ -165,6 +168,17 @@ class Tasks(Service):
         call.outlive_request(budgets.uploads)
         spawn(self._keep(task, place), contextvars.Context())
         return self._paced(view) | {"resultType": "task"}
+
+    def spooled(self, account: Account, result: Result) -> Awaitable[Result] | None:
+        """Put a task's large result on disk if it has to wait for room, and return the wait for it."""
+        return spool_if_needed(self._spool, account, result)
+
+    def _has_room(self, account: Account) -> bool:
+        """Tell whether all finished results of an account have been given room among those that are kept."""
+        return not any(
+            task.account == account and task.call.task.done() and not task.room.amount
+            for task in self._running.values()
+        )
 
     def _check_all(self) -> None:
         """Look at each task's record, since a client may have been told of its failure while the lease was gone."""
@@ -215,6 +229,8 @@ class Tasks(Service):
             else:
                 task.room.release()
             call.cancel()
+            if call.task.done():  # This cycle would keep a large result until the garbage collector runs.
+                call.exchange.state.call = None
 
     def _end_if_abandoned(self, task: _Task) -> None:
         """Cancel a task that nobody polls. A client may come back on any connection, so only time says it has gone."""

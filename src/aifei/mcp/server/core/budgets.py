@@ -3,14 +3,20 @@
 import itertools
 import time
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 
 from ....concurrency import Account, Shares, user_of
-from ...protocol.errors import RpcError
+from ...protocol import messages
+from ...protocol.errors import INTERNAL_ERROR, RpcError
 from ..limits import Limits, full
+from .spool import DROPPED, Spool, SpoolFull
 
 SMALL = 16 * 1024
 """A message up to this size is not counted in bytes, because `max_calls` bounds those well enough."""
+
+
+async def _dropped(id: messages.RequestId | None) -> bytes:
+    return messages.failure(id, RpcError(INTERNAL_ERROR, DROPPED))
 
 
 class Budgets:
@@ -29,6 +35,19 @@ class Budgets:
         self.task_results = Budget(self, limits, "max_task_results", "bytes of results of tasks")
         self.kept = Budget(self, limits, "max_kept", "bytes of kept results")
         self.state = Budget(self, limits, "max_state", "bytes of users' state")
+        self._spool = Spool(limits.max_spooled, lambda owner: not self.replies.shares.used or self.replies.fits(owner))
+
+    def spooled(self, owner: Account, id: messages.RequestId | None, reply: bytes) -> Awaitable[bytes] | None:
+        """If a large reply has to wait for room among the unread ones, put it on disk, and return the wait for it.
+
+        The caller lets go of the reply before it awaits that. It gives an error instead if the disk has no room either.
+        """
+        if not self._spool.is_needed(account := self.account(owner)):
+            return None
+        try:
+            return self._spool.put(account, reply).read()
+        except SpoolFull:
+            return _dropped(id)
 
     def account(self, owner: Account) -> Account:
         """Return the name to count an owner under. Once any user has called, those with none get one user's share."""
@@ -51,10 +70,6 @@ class Budget:
     def fits(self, owner: Account, amount: int = 1) -> bool:
         """Tell whether an owner may take this much more."""
         return self.shares.fits(self.total, self._account(owner), amount)
-
-    def is_overrun(self, owner: Account) -> bool:
-        """Tell whether what was forced in has left no room for an owner, even if the limit were twice as large."""
-        return not self.shares.fits(2 * self.total, self._account(owner))
 
     def claim(self, owner: Account, amount: int = 0) -> "Claim":
         """Take an amount for an owner. Raises `RpcError` if it does not fit."""

@@ -2,25 +2,27 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
 from ....concurrency import Account, current_user
 from ....functions import to_json
 from ...protocol import messages
-from ...protocol.errors import INVALID_REQUEST, RpcError
+from ...protocol.errors import INTERNAL_ERROR, INVALID_REQUEST, RpcError
 from ...protocol.shaping import GEMINI_CLI, shape_for_gemini_cli, stamp_result
 from ...protocol.types import Implementation
 from ...protocol.versions import BATCH_VERSION
 from ..limits import Limits, unavailable
 from .admission import Admission
-from .budgets import Budgets, Claim
+from .budgets import SMALL, Budgets, Claim
 from .errors import as_rpc_error, drop_frames
 from .exchange import CallState, Exchange, Mode
 from .identity import Request, User
 from .session import Channel, Session
 from .width import has_more_values
+
+_DROPPED = "The call ran, but its result was dropped: the replies of batches are too large (Limits.max_unread)."
 
 Notice = Callable[[Session, messages.Message], Awaitable[None]]
 
@@ -106,9 +108,16 @@ class Dispatcher:
                     raise messages.BadMessage(INVALID_REQUEST, "Invalid request: a batch inside a batch")
             except messages.BadMessage as error:
                 return messages.failure(error.id, error)
-            return await self.receive(message, channel, request, user)
+            reply = await self.receive(message, channel, request, user)
+            if reply and len(reply) > SMALL:  # It cannot wait for room, since all replies leave together.
+                size = unread.amount + 2 * len(reply)  # Joining them makes a copy.
+                if size > self._limits.max_unread or not unread.fits(size):
+                    return messages.failure(cast(messages.RequestId, message.id), RpcError(INTERNAL_ERROR, _DROPPED))
+                unread.resize(size)
+            return reply
 
-        replies = [reply for reply in await asyncio.gather(*map(one, members)) if reply]
+        with self.budgets.replies.claim(user.id if user else None) as unread:
+            replies = [reply for reply in await asyncio.gather(*map(one, members)) if reply]
         return b"[%b]" % b",".join(replies) if replies else None
 
     async def answer(self, state: CallState, params: msgspec.Raw) -> bytes | None:

@@ -7,9 +7,12 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from ....concurrency import settle, spawn
+from ....concurrency import current_user, settle, spawn
 from ....concurrency.room import wait_for_room
+from ...protocol.errors import ToolError
+from ..core.budgets import SMALL
 from ..core.identity import Request, merge_headers
+from ..core.spool import DROPPED, Spool, Spooled, SpoolFull
 from ..limits import Limits
 from ..state.lifespan import Lifespan
 from .answers import ApiAnswer
@@ -67,6 +70,7 @@ class InProcess:
         self._lifespan = Lifespan(lambda: _lifespan_of(app), limits.drain)
         self._routes = _routes_of(app)
         self._running: set[asyncio.Task[None]] = set()
+        self._arrivals = _Arrivals(limits)
 
     def reaches(self, method: str, template: str, path: str) -> bool:
         """Tell whether the app would give this path to the route that has this template."""
@@ -117,7 +121,7 @@ class InProcess:
         """Run one request. This returns once the response is whole, and the app's background tasks go on."""
         sized = headers if body is None else headers | {"content-length": str(len(body))}
         scope = await self._scope(method, url, sized, caller)
-        call = _Call(method, body or b"", self._limits.max_message)
+        call = _Call(method, body or b"", self._limits.max_message, self._arrivals)
         self._running.add(task := spawn(call.run(self._app, scope)))
         task.add_done_callback(self._running.discard)
         try:
@@ -126,6 +130,8 @@ class InProcess:
             call.answer.cancel()
             task.cancel()
             raise
+        finally:
+            self._arrivals.forget(call)
         # The app builds absolute URLs from the Host that it was given, and those lead to the app itself.
         own = f"{scope['scheme']}://{dict(scope['headers'])[b'host'].decode('latin-1')}/"
         if (location := answer.headers.get("location", "")).startswith(own):
@@ -143,12 +149,37 @@ class InProcess:
         await self._lifespan.close()
 
 
+class _Arrivals:
+    """The whole answers that their calls have not taken yet. An app can finish any number in one turn of the loop."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._free, self._spool = limits.max_unread // 4, Spool(limits.max_spooled)
+        self._sizes: dict[_Call, int] = {}
+        self.spooled: dict[_Call, Spooled] = {}
+
+    def keep(self, call: "_Call", body: bytearray) -> bytes:
+        """Return a call's body if there is room for it, and else put it among the `spooled`. Raises `SpoolFull`."""
+        if len(body) > SMALL:
+            if self._sizes and len(body) > self._free:
+                self.spooled[call] = self._spool.put(current_user.get(), body)
+                return b""
+            self._sizes[call] = len(body)
+            self._free -= len(body)
+        return bytes(body)
+
+    def forget(self, call: "_Call") -> None:
+        """Take note that a call has its answer, or wants it no more."""
+        self._free += self._sizes.pop(call, 0)
+        if spooled := self.spooled.pop(call, None):
+            spooled.discard()
+
+
 class _Call:
     """One request to an app. `answer` is set as soon as the response is whole."""
 
-    def __init__(self, method: str, body: bytes, most: int) -> None:
+    def __init__(self, method: str, body: bytes, most: int, arrivals: _Arrivals) -> None:
         self.answer: asyncio.Future[ApiAnswer] = asyncio.get_running_loop().create_future()
-        self._method, self._most = method, most
+        self._method, self._most, self._arrivals = method, most, arrivals
         self._unread = [{"type": "http.request", "body": body, "more_body": False}]
         self._status, self._headers, self._received = 500, dict[str, str](), bytearray()
         self._has_news, self._has_room = asyncio.Event(), asyncio.Event()
@@ -162,7 +193,18 @@ class _Call:
             await self._has_news.wait()
             self._has_news.clear()
         self._has_room.set()
+        if spooled := self._arrivals.spooled.get(self):
+            return self.answer.result()._replace(body=await spooled.read())
         return self.answer.result()
+
+    def _finish(self) -> None:
+        received, self._received = self._received, bytearray()
+        try:
+            body = b"" if self._method == "HEAD" else self._arrivals.keep(self, received)
+        except SpoolFull:
+            self.answer.set_exception(ToolError(DROPPED))
+        else:
+            self.answer.set_result(ApiAnswer(self._status, self._headers, body))
 
     async def run(self, app: Any, scope: dict[str, Any]) -> None:
         """Run the app to its end. What it raises is only logged, as an ASGI server does."""
@@ -189,8 +231,7 @@ class _Call:
             if len(self._received) > self._most:
                 self.answer.set_exception(too_large(self._most, self._method))
             elif not message.get("more_body"):
-                body = b"" if self._method == "HEAD" else bytes(self._received)
-                self.answer.set_result(ApiAnswer(self._status, self._headers, body))
+                self._finish()
             else:
                 self._has_room.clear()
                 self._has_news.set()

@@ -49,6 +49,7 @@ class Connection:
         self._loop = asyncio.get_running_loop()
         self._unanswered: set[asyncio.Task[None]] = set()
         self._sending = 0  # How many replies are waiting for the client to read.
+        self._turn = asyncio.Lock()
         self._unrefused: bytes | None = None  # The start of an oversized message whose id is still to come.
 
     @property
@@ -101,6 +102,11 @@ class Connection:
                 self._sending += 1
                 try:
                     if len(reply) > SMALL or self._sending > _FEW:
+                        if len(reply) > SMALL and (
+                            later := self._budgets.spooled(self._session.owner, _id_of(message), reply)
+                        ):
+                            del reply
+                            reply = await later
                         await self._emit_counted(reply)
                     else:
                         await self.emit(reply)
@@ -114,7 +120,11 @@ class Connection:
     async def _emit_counted(self, reply: bytes) -> None:
         with self._budgets.replies.claim(self._session.owner) as unread:
             unread.resize(len(reply) + _WAITING_TASK, force=True)
-            await self.emit(reply)
+            if len(reply) <= SMALL:
+                return await self.emit(reply)
+            async with self._turn:  # A transport may copy a reply before it waits for the client.
+                await self.emit(reply)
+                await asyncio.sleep(0)  # A client in this process has it at once, but uses it in the loop's next turn.
 
     def refuse(self, part: Oversized | OversizedEnd) -> None:
         """Answer a message that was too long to read, given its start and later its end. Its id may be in either."""

@@ -14,6 +14,7 @@ from ....protocol.versions import (
     SUPPORTED_VERSIONS,
 )
 from ...auth.access import Access
+from ...core.budgets import SMALL
 from ...core.dispatcher import Dispatcher
 from ...core.errors import MissingScopes, Refusal
 from ...core.exchange import CallState
@@ -83,6 +84,9 @@ class Endpoints:
                 data = await dispatcher.answer(call, message.params)
         else:
             data = await dispatcher.answer(call, message.params)
+        if data and len(data) > SMALL and (later := dispatcher.budgets.spooled(reply.owner, call.id, data)):
+            del data
+            data = await later
         if data is None:  # The request was cancelled, so its stream ends with no reply.
             await reply.write(b"", more=False)
             reply.release()

@@ -9,8 +9,7 @@ from msgspec import Struct
 
 from ..... import wire
 from .....concurrency import TICK, CoarseTimer, spawn
-from ....protocol import messages
-from ....protocol.errors import INTERNAL_ERROR, INVALID_REQUEST, RpcError
+from ....protocol.errors import INVALID_REQUEST
 from ....protocol.framing import KEEP_ALIVE, event
 from ...core.budgets import SMALL, Budgets, Claim
 from ...core.errors import Headers, Refusal
@@ -20,7 +19,6 @@ from ...core.session import Session
 from ...limits import Limits
 
 _STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
-_DROPPED = "The call ran, but its result was dropped: too many bytes of replies are not being read (Limits.max_unread)."
 
 
 class ReplyMonitor(CoarseTimer):
@@ -136,11 +134,12 @@ class HttpReply(Struct, eq=False):
         if size > limit:
             raise Refusal(413, INVALID_REQUEST, f"A message has at most {limit} bytes (Limits.max_message).")
         if size > SMALL:
-            self.claim = self.claim or self.monitor.budgets.uploads.claim(self._owner)
+            self.claim = self.claim or self.monitor.budgets.uploads.claim(self.owner)
             self.claim.resize(max(size, self.claim.amount))
 
     @property
-    def _owner(self) -> str | None:
+    def owner(self) -> str | None:
+        """The id of the user, or None for all callers who have none."""
         return self.request.user.id if self.request.user else None
 
     def tick(self) -> None:
@@ -221,8 +220,6 @@ class HttpReply(Struct, eq=False):
 
     def finish(self, status: int, data: bytes = b"") -> Awaitable[None]:
         """Send a JSON reply and end the response. If a stream has begun, the status is already 200."""
-        if len(data) > SMALL and self.call and self.monitor.budgets.replies.is_overrun(self._owner):
-            data = messages.failure(self.call.id, RpcError(INTERNAL_ERROR, _DROPPED))
         self.release()
         if wire.enabled() and data:
             self.trace("sent", data)
@@ -237,7 +234,7 @@ class HttpReply(Struct, eq=False):
         """Send a reply that may have to wait for the client. Meanwhile it counts against that user."""
         if self.gone:
             return
-        with self.monitor.budgets.replies.claim(self._owner) as claim:
+        with self.monitor.budgets.replies.claim(self.owner) as claim:
             claim.resize(len(data) if len(data) > SMALL else 0, force=True)
             if self._write_lock or (self._held and status == 200):
                 claim.resize(2 * claim.amount, force=True)  # The event is a copy.
