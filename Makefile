@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export FASTMCP_CHECK_FOR_UPDATES := off
 
-.PHONY: demo test test-models lint peers bench soak
+.PHONY: demo test test-models lint docs peers bench soak
 
 .venv/.demo: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -42,6 +42,9 @@ lint: .venv/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.test
+	$(BIN)/python -m manual.tables
 
 bench:
 	bash bench/setup.sh

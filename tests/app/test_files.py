@@ -311,14 +311,3 @@ def test_no_repr_holds_a_secret(load):
 )
 def test_the_examples_load(file):
     assert App.load(file).server is not None
-
-
-def test_every_key_is_in_the_manual():
-    from aifei.app import schema
-    from aifei.app.sections import camel, fields_of, is_section
-
-    manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text("utf-8")
-    sections = [each for each in vars(schema).values() if is_section(each)]
-    keys = {camel(field) for section in sections for field in fields_of(section)}
-    assert len(keys) > 50
-    assert {key for key in keys if f"{key}`" not in manual} == set()

@@ -20,6 +20,7 @@ from aifei.mcp.client.options import ClientOptions
 from aifei.mcp.server.extensions.apps import UiOptions
 from aifei.mcp.server.options import ServerOptions
 from aifei.mcp.server.source_options import ApiOptions, MountOptions, OverrideOptions
+from manual.tables import TABLES
 from tests.ai.vendors import KEY, Calls, Vendor
 from tests.support import ROOT, serving
 
@@ -136,6 +137,8 @@ def test_each_key_of_each_section_is_in_the_manual():
             yield from sections(inner)
 
     manual = (ROOT / "docs" / "configuration.md").read_text("utf-8")
+    keys = [table.key_of(name) for table in TABLES.values() for row in table.rows for name in row.names]
+    manual += " ".join(f"`{camel(key)}`" for key in keys if key)
     described = set(sections(schema.Config)) - {section_like(mcp.Limits), section_like(mcp.ToolAnnotations)}
     assert guard.ProxyConfig in described
     assert {key for each in described for key in map(camel, fields_of(each)) if f"{key}`" not in manual} == set()

@@ -41,22 +41,22 @@ class Agent(Generic[OutputT]):
         description: Tells another agent what this one is for, when it is a tool.
         role: The first section of the system prompt.
         instruction: Text, or a plain or async function from the `Prompt` to text.
-        tools: Functions, `FunctionTool`s and providers.
+        tools: Functions, `FunctionTool`s and providers. An MCP client goes in a `Provider`.
         talents: Instructions and tools that join only the requests that they apply to.
         search: True or an embedder lets the model search its tools. None does so only if they are too many for it.
-        server_instructions: Whether providers' instructions reach the model.
-        needs_approval: `needs_approval(call, prompt)`, plain or async. If it is true, the turn stops with the call in
-            `reply.pending`.
-        approve: `approve(tool, arguments)`, plain or async, is asked before each call runs. Only True allows it.
-        output_schema: A type, or a JSON Schema as a dict or text. The checked answer is `reply.output`.
+        server_instructions: Providers' instructions join the system prompt, quoted under their names, up to 8,000
+            characters each.
+        needs_approval: A function of the call and the prompt. If it is true, the call waits for approval.
+        approve: A function of the tool and the arguments. Only True lets the call run.
+        output_schema: A type, or a JSON Schema as a dict or text. The checked answer is `reply.output`, typed so.
         output_key: Also store the answer under this key of `conversation.state`.
-        session_window_size: The most earlier messages to send.
+        session_window_size: The most earlier messages to send, in whole turns.
         max_retries: The attempts at a request, and at an answer that fits the schema. It replaces the model's.
         retry_delay_ms: Replaces the model's.
-        max_steps: The most model requests in a turn.
+        max_steps: The most model requests in a turn. Then it raises `AgentError`.
         tools_timeout: The seconds to wait for a provider's list.
-        max_result_chars: A longer result is kept in the conversation. The model gets an outline, and `read_result`.
-        max_media_bytes: The most bytes of media in one result.
+        max_result_chars: A longer result is [kept](results.md#in-agents), and the model gets an outline.
+        max_media_bytes: For one result's images and files. The rest become a note. Give 0 for a text-only model.
         limits: `budget` and `function_timeout`, as `LimitOptions` describes them.
 
     Raises:

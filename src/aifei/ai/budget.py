@@ -34,9 +34,9 @@ class Budget(msgspec.Struct, frozen=True, kw_only=True):
 class LimitOptions(TypedDict, total=False):
     """The limits of an agent that are off by default."""
 
-    budget: Annotated[Budget | None, Option("The most that one turn may spend.")]
+    budget: Annotated[Budget | None, Option("The most that [one turn](agents.md#budgets) may spend.")]
     function_timeout: Annotated[
-        float | None, Option("The seconds that each plain or async function in `tools` may take.", check=above_zero)
+        float | None, Option("The seconds that each bare function in `tools` may take.", check=above_zero)
     ]
 
 

@@ -14,58 +14,103 @@ if TYPE_CHECKING:
 class BodyOptions(TypedDict, total=False):
     """What the requests of chat and embedding models both take."""
 
-    extra_body: Annotated[dict[str, Any], Option("Fields that join each request.")]
+    extra_body: Annotated[
+        dict[str, Any],
+        Option(
+            "More fields for each request's body. Its `tools`, such as a vendor's web search, are sent after yours."
+        ),
+    ]
 
 
 class SamplingOptions(BodyOptions, total=False):
     """How to generate. Give them to a `ChatModel`, or to one request. The defaults are the vendor's."""
 
     max_tokens: Annotated[int, Option("The most tokens of an answer.")]
-    temperature: Annotated[float, Option("How much chance decides among likely tokens.")]
-    top_p: Annotated[float, Option("The share of likely tokens that are chosen from.")]
+    temperature: Annotated[float, Option("The randomness of sampling.")]
+    top_p: Annotated[float, Option("Nucleus sampling.")]
     seed: Annotated[int, Option("Makes answers repeatable, where the vendor can.")]
     stop_sequences: Annotated[list[str], Option("Texts at which an answer ends.")]
     thinking: Annotated[
         bool | Literal["minimal", "low", "medium", "high", "xhigh", "max"],
-        Option("Whether the model thinks before it answers, or how hard."),
+        Option(
+            "True, False, or an effort: `minimal`, `low`, `medium`, `high`, `xhigh` or `max`. It is sent only to a"
+            " model that pydantic-ai knows to take it; for others use `extra_body`."
+        ),
     ]
     prompt_cache: Annotated[
         bool | Literal["5m", "30m", "1h", "12h"],
-        Option("Whether the vendor is asked to cache the start of each request, or for how long."),
+        Option(
+            "True, `5m`, `30m`, `1h` or `12h`. Asks a vendor that caches only on request, such as Anthropic, to"
+            " cache the tools, the system prompt and the history."
+        ),
     ]
 
 
 class ModelOptions(BodyOptions, total=False):
     """The settings that chat and embedding models share."""
 
-    api_url: Annotated[str | None, Option("A base URL, or the whole endpoint. By default, the vendor's.")]
-    provider: Annotated[str | None, Option("The vendor, which implies a URL and a dialect.")]
+    api_url: Annotated[
+        str | None,
+        Option("A base URL or the whole endpoint, with any query and `user:password@`. By default, the vendor's."),
+    ]
+    provider: Annotated[str | None, Option("The vendor, which implies a URL and a [dialect](models.md#dialects).")]
     standard: Annotated[str | None, Option("The dialect. It wins over that of `provider`.")]
-    api_key: Annotated[str | None, Option("By default, the vendor's usual variable, on its own host only.")]
+    api_key: Annotated[
+        str | None,
+        Option(
+            "By default, the vendor's variable. That, and those for headers, organization and project, go only to"
+            " the vendor's own host."
+        ),
+    ]
     description: Annotated[str | None, Option("For your own use.")]
     user_agent: Annotated[str | None, Option("The `User-Agent` header.")]
-    proxy: Annotated[str | None, Option("The URL of a proxy.")]
+    proxy: Annotated[
+        str | None,
+        Option("By default `HTTPS_PROXY` and its like, which never apply to this machine. SOCKS needs `socksio`."),
+    ]
     headers: Annotated[Mapping[str, str] | None, Option("Further HTTP headers.")]
     timeout: Annotated[float, Option("Seconds of silence to allow.", default=300, check=above_zero)]
-    context_length: Annotated[int | None, Option("Tokens. Older turns are left out to fit.", check=not_negative)]
-    default_auto_tool_call: Annotated[bool, Option("Whether `ask` runs the tools that the model calls.", default=True)]
-    doer: Annotated[str | Doer | None, Option("A stand-in for HTTP, or the name that it was registered under.")]
+    context_length: Annotated[
+        int | None,
+        Option("Requests are [made to fit](agents.md#fitting-the-context) so many tokens.", check=not_negative),
+    ]
+    default_auto_tool_call: Annotated[
+        bool, Option("Whether `ask` runs the tools that the model calls. An agent always does.", default=True)
+    ]
+    doer: Annotated[
+        str | Doer | None, Option("A [stand-in for HTTP](models.md#testing-without-a-server), or its registered name.")
+    ]
     max_retries: Annotated[int, Option("Attempts at one request, the first one too.", default=3, check=not_negative)]
-    retry_delay_ms: Annotated[float, Option("The first pause between attempts.", default=1000, check=not_negative)]
+    retry_delay_ms: Annotated[
+        float, Option("The longest first wait. It doubles each time, up to a minute.", default=1000, check=not_negative)
+    ]
 
 
 class ChatOptions(ModelOptions, SamplingOptions, total=False):
     """The settings of a `ChatModel`."""
 
-    max_tools: Annotated[int | None, Option("With more tools than this, the model gets a search tool instead.")]
-    native_output: Annotated[bool | None, Option("Whether the vendor is asked to enforce an output schema.")]
+    max_tools: Annotated[
+        int | None,
+        Option(
+            "With more tools, the model [searches them](agents.md#searching-many-tools). It is 128 for chat"
+            " completions, and 512 for Google."
+        ),
+    ]
+    native_output: Annotated[
+        bool | None,
+        Option(
+            "Whether the vendor [enforces an output schema](models.md#structured-output). By default, where that works."
+        ),
+    ]
 
 
 class EmbeddingOptions(ModelOptions, total=False):
     """The settings of an `EmbeddingModel`."""
 
-    batch_size: Annotated[int | None, Option("How many texts go into one request.", check=above_zero)]
-    dimensions: Annotated[int | None, Option("The length of each vector. By default, the model's.")]
+    batch_size: Annotated[
+        int | None, Option("The texts in one embedding request: 100, or 10 for DashScope.", check=above_zero)
+    ]
+    dimensions: Annotated[int | None, Option("The length of each embedding. By default, the model's.")]
 
 
 class ModelSettings:

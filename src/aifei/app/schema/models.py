@@ -62,27 +62,40 @@ class AgentConfig(Entry, kw_only=True):
     """An entry of `ai.agents`. `description` and `scopes` are for the tool that it can become."""
 
     model: str | None = None
+    """By default, `ai.default`."""
+    scopes: list[str] = []
+    """What its callers must have, if it is exposed."""
+    instruction_from: ImportPath | None = None
+    """In place of `instruction`, a function from the prompt to text."""
+    tools: list[str] = []
+    """Servers whose tools it gets. A disabled one is left out."""
+    agents: list[str] = []
+    """Other agents of this file, which it gets [as tools](agents.md#agents-as-tools)."""
+    functions: list[ImportPath] = []
+    """Import paths of your own functions, `FunctionTool`s, providers and `Talent`s."""
+    talents: list[str] = []
+    """Servers that export a talent. Also [skills](skills.md): `docs/refunds` or `docs/*` of the server `docs`, or a
+    folder, as in `./skills`."""
+    needs_approval: bool | list[ImportPath] | None = None
+    """`true` for each tool that is not read-only. Or a list of tools' names, globs, and import paths of functions."""
+    output_type: ImportPath | None = None
+    """In place of `outputSchema`, the import path of a type."""
+    tools_timeout: float | None = None
+    """If set, it is also the wait for a server's skills (10) and for each step of its talent (30)."""
+
+    # These are described where Python's keywords are declared.
     role: str | None = None
     description: str | None = None
-    scopes: list[str] = []
     instruction: str | None = None
-    instruction_from: ImportPath | None = None
     server_instructions: bool | None = None
-    tools: list[str] = []
-    agents: list[str] = []
-    functions: list[ImportPath] = []
-    talents: list[str] = []
     search: bool | str | None = None
-    needs_approval: bool | list[ImportPath] | None = None
     approve: ImportPath | None = None
     output_key: str | None = None
     output_schema: Document | None = None
-    output_type: ImportPath | None = None
     max_retries: int | None = None
     retry_delay_ms: float | None = None
     session_window_size: int | None = None
     max_steps: int | None = None
-    tools_timeout: float | None = None
     max_result_chars: int | None = None
     max_media_bytes: int | None = None
 

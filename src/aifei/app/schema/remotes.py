@@ -32,26 +32,38 @@ class LoginConfig(Section, kw_only=True):
     advice: ClassVar[str] = "an API's keys go under `credentials`"
 
     type: Literal["oauth", "client-credentials", "workload", "enterprise", "none"] = "oauth"
+    """`oauth` (a person; the default), `client-credentials` (a service), `workload` (a platform's JWT), `enterprise`
+    (single sign-on), or `none`."""
+    per_user: bool | None = None
+    """For `oauth`: each user of the gateway [logs in as themselves](upstream-logins.md). An API also needs `issuer`
+    here, and its own `baseUrl`."""
     client_id: str | None = None
     client_secret: str | None = None
+    """A client that you registered."""
     issuer: str | None = None
+    """The only authorization server that gets these credentials. Only `oauth` with no secret can do without it."""
     provider: str | None = None
-    dpop: bool | None = None
+    """A vendor whose known departures are allowed: `entra` or `cognito`."""
     scopes: list[str] | None = None
-    per_user: bool | None = None
+    dpop: bool | None = None
+    """Permissions to ask for; whether to bind tokens to a key."""
     client_metadata_url: str | None = None
     client_name: str | None = None
     redirect_uri: str | None = None
     login_timeout: float | None = None
+    """For `oauth`, [as in Python](logging-in.md)."""
     private_key: str | None = None
     private_key_file: Path | None = None
     algorithm: str | None = None
     key_id: str | None = None
+    """For `client-credentials`, in place of a secret: a PEM key, and how to sign with it."""
     token: str | None = None
     token_file: Path | None = None
+    """For `workload`, its JWT; for `enterprise`, the person's ID token. A file is read for each new access token."""
     idp: str | None = None
     idp_client_id: str | None = None
     idp_client_secret: str | None = None
+    """For `enterprise`: the identity provider, and our client there."""
 
     def check(self) -> None:
         """Raise if a key is missing that this type needs, or is given and would be ignored."""
@@ -119,34 +131,50 @@ class RemoteConfig(Entry, kw_only=True):
 
     command: Command | None = None
     args: list[str] = []
+    """A list, or one line that is split as a shell would. No shell runs it. With `args`, `command` is the program
+    alone."""
     env: dict[str, UserText] = {}
     env_file: Path | None = None
+    """Variables for the child, besides the client's short list; a dotenv file of them. `env` wins."""
     cwd: Path | None = None
-
+    """Where the child starts. By default, the file's folder."""
     url: str | None = None
     unix_socket: Path | None = None
+    """An HTTP endpoint; a Unix socket to send its requests to."""
     transport: Literal["stdio", "http", "streamable-http", "sse"] | None = None
+    """`stdio`, `http` (or `streamable-http`), or `sse`. By default it follows from `command` or `url`. `http` falls
+    back to legacy SSE."""
     headers: dict[str, UserText] | None = None
+    """HTTP headers, for a URL or an API."""
     auth: LoginConfig | None = None
-
+    """[How to log in](configuration.md#logging-in-to-a-server). By default `oauth`, or with `headers`, `none`."""
     openapi: Place | None = None
+    """The path or URL of a document whose operations [become tools](apis.md)."""
     fastapi: ImportPath | None = None
+    """The import path of a FastAPI app to call in this process."""
     credentials: dict[str, UserText] | None = None
-
-    client_name: str | None = None
-    client_version: str | None = None
-    heartbeat: float | None = None  # Other hosts turn it off with a negative one.
-    roots: list[Path] | None = None
-    on_stderr: ImportPath | None = None
-
+    """For each of the API's security schemes, a key, a token, or `name:password`."""
     prefix: str | None = None
+    """By default its name behind a gateway, and none for an agent. `""` is no prefix."""
     allow: list[str] | None = None
     deny: list[str] = []
-    tools: dict[str, OverrideConfig] = {}
-
+    """An empty `allow` is an error, since it could mean all or none. A rule that matches no tool is logged."""
+    client_name: str | None = None
+    client_version: str | None = None
+    """How we introduce ourselves."""
+    on_stderr: ImportPath | None = None
+    """A function that gets the child's standard error."""
     cache_ttl: float | None = None
+    """How old an agent's list of tools may be (30). 0 fetches it for each turn."""
     disabled: bool = False
+    """Keep the entry, and do not use it."""
     sandbox_enabled: bool = False
+    """Other hosts have this key. aifei has no sandbox, so such an entry is an error when it is used."""
+
+    # These are described where Python's keywords are declared.
+    heartbeat: float | None = None  # Other hosts turn it off with a negative one.
+    roots: list[Path] | None = None
+    tools: dict[str, OverrideConfig] = {}
 
     @staticmethod
     def takes() -> dict[Any, Mapping[str, str]]:

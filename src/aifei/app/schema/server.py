@@ -58,22 +58,34 @@ class ServerConfig(Entry, kw_only=True):
     description: str | None = None
     website_url: str | None = None
     icons: list[str] | None = None
-
+    """What clients are told. `icons` are URLs."""
     expose: list[str] = []
+    """Servers, APIs and agents to serve."""
     functions: list[ImportPath] = []
+    """Import paths of your own tools: functions, objects with documented methods, or a whole `Server`."""
     skills: list[Path] = []
+    """Folders of [skills](skills.md)."""
     files: dict[str, FilesConfig] = {}
+    """For each start of a URI, a folder to serve as resources: `{"manual://": manuals}`. In place of the folder, a map
+    of `folder`, `maxSize`, `scopes` and `tags`."""
     ui: dict[str, UiConfig] = {}
+    """For each `ui://` URI, the HTML file of an [MCP App](apps.md), or a map of `path` or `html`, `csp`,
+    `permissions`, `domain`, `prefersBorder`, `name`, `title`, `description`, `meta`, `scopes` and `tags`."""
     middleware: list[ImportPath] = []
-    search: bool | str | None = None
-    overrides: dict[str, OverrideConfig] = {}
-
-    base_url: str | None = None
+    """Import paths, as for `Server`."""
     base_path: str = "/mcp"
     sse_path: str | None = None
     message_path: str = "/message"
+    """The HTTP endpoint (`/mcp`); the two of legacy SSE (off, and `/message`)."""
     auth: GuardConfig | None = None
+    """Guards HTTP. stdio has one caller, who is no user and so has no scopes."""
     upstream_logins: UpstreamLoginsConfig | None = None
+    """For `perUser`: `secret`, `store`, and `signIn`, which has the keys of `auth.login`."""
+
+    # These are described where Python's keywords are declared.
+    search: bool | str | None = None
+    overrides: dict[str, OverrideConfig] = {}
+    base_url: str | None = None
 
     @staticmethod
     def takes() -> dict[Any, Mapping[str, str]]:

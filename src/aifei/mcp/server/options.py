@@ -26,30 +26,33 @@ class EntryOptions(CallOptions, AccessOptions, total=False):
     description: Annotated[str, Option("What it does. By default, the docstring.")]
     icons: Annotated[list[types.Icon], Option("Icons for a host to show.")]
     meta: Annotated[dict[str, Any], Option("The `_meta` of its listing.")]
-    replay: Annotated[
-        bool, Option("It may run again from its start for each round of questions, so the server keeps nothing.")
-    ]
+    replay: Annotated[bool, Option("It may run again from its start for each round of questions.")]
 
 
 class ToolOptions(EntryOptions, ToolSettings, total=False):
     """The options of `Server.tool`."""
 
     input_schema: Annotated[
-        Mapping[str, Any] | str, Option("A JSON Schema of your own. The function then takes the arguments as one dict.")
+        Mapping[str, Any] | str,
+        Option(
+            "A JSON Schema, as a dict or text. The function then takes the checked arguments as one dict, or as"
+            " `**kwargs`. Empty text means no arguments. Drafts 4 to 2020-12 (the default) work, and a `$ref` is"
+            " never fetched."
+        ),
     ]
     output_schema: Annotated[
         Mapping[str, Any] | str | Literal[False], Option("A JSON Schema of your own, or False for none.")
     ]
-    read_only: Annotated[bool, Option("A hint for clients that it changes nothing.")]
-    destructive: Annotated[bool, Option("A hint for clients that it may delete or overwrite.")]
-    idempotent: Annotated[bool, Option("A hint for clients that a second call changes nothing more.")]
-    open_world: Annotated[bool, Option("A hint for clients that it reaches beyond this server's own data.")]
-    annotations: Annotated[types.ToolAnnotations, Option("All hints at once.")]
-    ui: Annotated[str, Option("The URI of the page, from `add_ui`, that shows its result.")]
-    app_only: Annotated[bool, Option("Tells hosts to keep it from the model, so that only the server's pages call it.")]
+    read_only: Annotated[bool, Option("A hint that it changes nothing.")]
+    destructive: Annotated[bool, Option("A hint that it may delete or overwrite.")]
+    idempotent: Annotated[bool, Option("A hint that a repeat changes nothing more.")]
+    open_world: Annotated[bool, Option("A hint that it reaches beyond this server.")]
+    annotations: Annotated[types.ToolAnnotations, Option("All hints at once, as `ToolAnnotations`.")]
+    ui: Annotated[str, Option("The URI of the [page](apps.md) that shows its result.")]
+    app_only: Annotated[bool, Option("Tells hosts that only the server's pages may call it.")]
     task: Annotated[
         bool | Literal["required", "manual"],
-        Option('True lets it outlive its connection. "required" insists on that, and "manual" leaves it to `ctx`.'),
+        Option("Lets it outlive its connection, as a [task](tasks.md)."),
     ]
 
 
@@ -65,7 +68,12 @@ class PromptOptions(EntryOptions, total=False):
 class CacheOptions(TypedDict, total=False):
     """How long a stateless client may keep a server's listings, or what it has read of a resource."""
 
-    cache_ttl: Annotated[float, Option("For how many seconds a client may keep it.", default=0, check=not_negative)]
+    cache_ttl: Annotated[
+        float,
+        Option(
+            "The seconds for which stateless clients may keep listings, or a resource.", default=0, check=not_negative
+        ),
+    ]
     cache_scope: Annotated[
         Literal["private", "public"], Option('"public" lets shared caches keep it too.', default="private")
     ]
@@ -84,19 +92,20 @@ class Deployment(TypedDict, total=False):
 
     authorize: Annotated[
         Callable[[Request], Any] | Sequence[Callable[[Request], Any]] | None,
-        Option("Gets each HTTP `Request`, and returns True, an id or a `User` to admit it. Of a list, any may."),
+        Option("[Admits](server.md#admitting-callers) each HTTP `Request`. Of a list, any may."),
     ]
     base_url: Annotated[
         str | None, Option("The URL at which browsers reach its pages. By default, each request's own.")
     ]
     allowed_origins: Annotated[Collection[str], Option("The web pages that may call.")]
-    allowed_hosts: Annotated[Collection[str], Option("The `Host` names to answer to, besides those of loopback.")]
-    redis: Annotated[
-        str | None, Option("The URL of a Redis through which workers share sessions, tasks and notifications.")
+    allowed_hosts: Annotated[
+        Collection[str], Option("The `Host` names to [answer to](hosting.md#behind-a-proxy), besides loopback.")
     ]
+    redis: Annotated[str | None, Option("The URL of a Redis that [several workers](deploying.md) share.")]
     sessions: Annotated[bool, Option("False keeps no sessions, for workers that share nothing.")]
     secret: Annotated[
-        str | bytes | None, Option("Protects replayed calls and users' keys. All workers need the same one.")
+        str | bytes | None,
+        Option("Protects replayed calls and users' keys. All workers need the same one. By default it is random."),
     ]
 
 
@@ -115,15 +124,15 @@ class PolicyOptions(CallOptions, total=False):
 
     overrides: Annotated[
         Mapping[str, Override] | None,
-        Option("An `Override` for each selector, for the tools of every source. Where several fit a tool, all hold."),
+        Option("An `Override` for each [selector](selectors.md), for the tools of every source."),
     ]
     on_approval: Annotated[
         Callable[[Any], Any] | None,
-        Option("Is called with an `ApprovalRequest` whenever a second person's approval is needed. It may be async."),
+        Option("A function that [tells the approvers](approvals.md#telling-the-approvers)."),
     ]
     max_result: Annotated[
         int | None,
-        Option("The bytes of the largest result. A larger one becomes an error that says so.", check=above_zero),
+        Option("A result of more bytes becomes an error that tells the model to ask for less.", check=above_zero),
     ]
     visible: Annotated[
         Callable[[User | Any, Entry], Any] | None,
@@ -131,13 +140,11 @@ class PolicyOptions(CallOptions, total=False):
     ]
     show_errors: Annotated[
         bool | Collection[type[BaseException]] | type[BaseException],
-        Option("The exception classes whose texts reach the caller, or True for all. By default, none."),
+        Option("The exception classes whose texts reach the caller, or True for all."),
     ]
     keep_results: Annotated[
         int | None,
-        Option(
-            "A tool's result of more bytes stays here. The caller gets an outline, and `read_result`.", check=above_zero
-        ),
+        Option("A result of more bytes is [kept](results.md), and the caller gets an outline.", check=above_zero),
     ]
     audit: Annotated[
         bool | os.PathLike[str] | str | None,
@@ -147,7 +154,7 @@ class PolicyOptions(CallOptions, total=False):
         Collection[Literal["arguments", "result"]],
         Option('Adds "arguments" or "result" to those lines.', check=_check_details),
     ]
-    metrics: Annotated[bool, Option("Serve Prometheus metrics at /metrics, behind `authorize`.")]
+    metrics: Annotated[bool, Option("Serve Prometheus metrics at `/metrics`. A user needs the scope `aifei:metrics`.")]
 
 
 class ServerOptions(Deployment, PolicyOptions, CacheOptions, total=False):
@@ -159,28 +166,30 @@ class ServerOptions(Deployment, PolicyOptions, CacheOptions, total=False):
     ]
     versions: Annotated[
         Sequence[str],
-        Option("The revisions of the protocol to speak.", default=SUPPORTED_VERSIONS, check=_check_versions),
+        Option("The revisions to speak. By default, all.", default=SUPPORTED_VERSIONS, check=_check_versions),
     ]
     lifespan: Annotated[
         Callable[[Any], AbstractAsyncContextManager[Any]] | None,
-        Option("Gives an async context manager that is open while the server is. `ctx.lifespan` is what it yields."),
+        Option("Gives a [context manager](server.md#lifespan) that is open while the server is."),
     ]
-    limits: Annotated[Limits | None, Option("The bounds on messages, tables and waits.")]
+    limits: Annotated[Limits | None, Option("The [bounds](limits.md) on messages, tables and waits.")]
     search: Annotated[
         "bool | Embedder",
-        Option("List only `search_tools`, `call_tool` and the pinned tools. True, or an embedder to rank with."),
+        Option("True, or an embedder: list [`search_tools` and `call_tool`](search.md) in place of all tools."),
     ]
-    code: Annotated[bool, Option("Adds `run_code`, which runs a Python script that calls the other tools.")]
-    strict_tool_names: Annotated[bool, Option("Refuse names other than 1 to 128 of `A-Za-z0-9_.-`.", default=True)]
+    code: Annotated[bool, Option("Adds `run_code`, for [scripts](scripts.md) that call the other tools.")]
+    strict_tool_names: Annotated[
+        bool, Option("Refuse a tool's name unless it has 1 to 128 of `A-Za-z0-9_.-`.", default=True)
+    ]
     unknown_arguments: Annotated[
         Literal["refuse", "ignore"],
         Option('"ignore" drops the arguments that a function does not take. By default they are refused.'),
     ]
     schema_hook: Annotated[
         Callable[[dict[str, Any]], dict[str, Any]] | None,
-        Option("Gets each schema that is generated from a tool's signature, and returns the one to list."),
+        Option("Changes each [generated schema](tools.md#arguments) before it is listed."),
     ]
     lock: Annotated[
         os.PathLike[str] | str | None,
-        Option("A file that `aifei lock` has written. Upstreams are served only as far as they fit it."),
+        Option("The [lock](lock.md) that upstreams are held to. For `app.yml`, `app.lock` if it is there."),
     ]

@@ -57,22 +57,33 @@ class CallOptions(TypedDict, total=False):
     timeout: Annotated[
         float | None,
         Option(
-            "Seconds after which a call is ended. The wait for a person's answer does not count.",
+            "Seconds after which a call is ended. The wait for a free place counts, and that for a person's answer"
+            " does not. An entry's own replaces the server's.",
             check=above_zero,
             merge=min,
         ),
     ]
     max_concurrency: Annotated[
         int | None,
-        Option("How many calls run at once. 1 also keeps plain functions on one thread.", check=above_zero, merge=min),
+        Option(
+            "How many calls run at once. The others wait, and users take turns. A call frees its place while it"
+            " waits for an answer, and then waits for a place again.",
+            check=above_zero,
+            merge=min,
+        ),
     ]
     rate_limit: Annotated[
-        str | None, Option('How often each user may call, such as "10/minute".', check=check_rate, merge=_both_rates)
+        str | None,
+        Option(
+            "Each user's calls in a second, minute, hour or day of the clock, such as `10/minute` or `100/5 minutes`.",
+            check=check_rate,
+            merge=_both_rates,
+        ),
     ]
     redact: Annotated[
         Collection[str],
         Option(
-            "Regular expressions, in RE2's syntax. What matches one is blanked in all that a call sends back.",
+            "[Patterns](secrets.md#patterns), in RE2's syntax, to blank in all that a call sends back.",
             check=_check_patterns,
             merge=_all_patterns,
             guards=True,
@@ -81,7 +92,7 @@ class CallOptions(TypedDict, total=False):
     approve: Annotated[
         bool | str | None,
         Option(
-            "True asks the caller before each call. A scope's name asks someone else who has that scope.",
+            "Who has to [approve](approvals.md) each call: True for the caller, or someone else's scope.",
             check=_check_approval,
             merge=strictest_approval,
             guards=True,
@@ -112,11 +123,16 @@ class AccessOptions(TypedDict, total=False):
     """Who may see and use something."""
 
     scopes: Annotated[
-        Collection[str], Option("What a user must have to see and to use it.", merge=_all_words, guards=True)
+        Collection[str],
+        Option(
+            "What a user must have to see and to use it. A caller who is no user has none.",
+            merge=_all_words,
+            guards=True,
+        ),
     ]
     tags: Annotated[
         Collection[str],
-        Option("Words for `visible`, for search, and for a gateway's `allow` and `deny`.", merge=_all_words),
+        Option("Words for `visible`, search and selectors.", merge=_all_words),
     ]
 
 
@@ -134,8 +150,9 @@ class OverrideOptions(ToolSettings, AccessOptions, total=False):
     fixed: Annotated[
         Mapping[str, Any],
         Option(
-            "Arguments that every call gets. They are not listed, and a call that gives one is refused. A function"
-            " among them is called with the `User`, and gives that user's own value.",
+            "Sets arguments. They are not listed, and a call that gives one is refused. A function of the `User`"
+            " gives the caller's own value, as `${user.id}` and `${user.claims.NAME}` do in `app.yml`. A caller who"
+            " has none is refused.",
             merge=_all_keys,
             guards=True,
         ),
@@ -143,7 +160,8 @@ class OverrideOptions(ToolSettings, AccessOptions, total=False):
     require: Annotated[
         Mapping[str, Any],
         Option(
-            "For each argument, a JSON Schema that every call has to meet. `within` holds a path to a folder.",
+            "Holds each argument that it names to a JSON Schema, and to the tool's own type. The argument becomes"
+            " required, and cannot be null. The refusal states the rule. An unknown keyword is an error.",
             check=check_rules,
             merge=both_rules,
             guards=True,
@@ -184,32 +202,39 @@ class Override:
 class SourceOptions(CallOptions, AccessOptions, total=False):
     """The options that `Server.mount` and `Server.add_api` both take."""
 
-    prefix: Annotated[str, Option("Tools and prompts are named `prefix_name`, cut to 64 characters.")]
-    name: Annotated[str, Option("Stands for the source in errors, logs and URIs. By default, the prefix.")]
+    prefix: Annotated[
+        str,
+        Option("Tools and prompts are named `prefix_name`. A name past 64 characters is cut, and ends in a checksum."),
+    ]
+    name: Annotated[str, Option("Stands for the source in errors, logs, metrics and URIs. By default, the prefix.")]
     allow: Annotated[
         Collection[str] | None,
-        Option("What to serve: selectors of tools, `resource:URI` and `prompt:NAME`. By default, all."),
+        Option(
+            "What to serve: [selectors](selectors.md) of tools, `resource:URI` and `prompt:NAME`. By default all,"
+            " and with `[]` no tool."
+        ),
     ]
-    deny: Annotated[Collection[str], Option("Such rules for what to leave out.")]
+    deny: Annotated[Collection[str], Option("What to leave out. It wins over `allow`.")]
     tools: Annotated[
-        Mapping[str, Override], Option("An `Override` for each selector of tools. Where several fit a tool, all hold.")
+        Mapping[str, Override], Option("An [`Override`](selectors.md#overrides) for each selector of tools.")
     ]
 
 
 class ConnectionOptions(TypedDict, total=False):
-    """How a mounted server is reached for each user. A change to one of these needs new connections."""
+    """How a mounted server is reached for each user. A change to one of these needs new connections.
+
+    Each function may be async, and may take the `Context` as a second argument. It returns None, or raises KeyError,
+    for a user who has no credential.
+    """
 
     headers: Annotated[
         Callable[..., Any] | None,
-        Option(
-            "A function from a user to their own headers for the upstream. It may be async, and may take the `Context`"
-            " as a second argument. It returns None, or raises KeyError, for a user who has none."
-        ),
+        Option("A function from a user to their own headers for the upstream."),
     ]
     env: Annotated[Callable[..., Any] | None, Option("Such a function for the variables of a child process.")]
     auth: Annotated[
         Callable[..., Any] | None,
-        Option("Such a function for an `auth=` object. It returns the same object for a user each time."),
+        Option("Such a function for an `auth=` object, the same one for a user each time."),
     ]
     shared: Annotated[bool, Option("The upstream keeps no state for a user, so one session serves all.")]
     roots: Annotated[
@@ -241,11 +266,18 @@ class Auth(Protocol):
 class ApiOptions(SourceOptions, total=False):
     """The options of `Server.add_api`."""
 
-    base_url: Annotated[str | None, Option("Where the API is, in place of the servers that its document names.")]
-    variables: Annotated[Mapping[str, str], Option("Values for the variables in those servers' URLs.")]
+    base_url: Annotated[
+        str | None,
+        Option("Where the API is. It replaces every server of the document, and includes any base path such as `/v1`."),
+    ]
+    variables: Annotated[
+        Mapping[str, str], Option("Values for the variables in the servers' URLs. The others keep their defaults.")
+    ]
     headers: Annotated[Credentials, Option("Headers for every request.")]
     auth: Annotated[
         Credentials | Auth,
-        Option("A key, a token or (name, password) by the name of its security scheme, or else an OAuth login."),
+        Option(
+            "Credentials by the name of their security scheme (`credentials` in `app.yml`), or else an OAuth login."
+        ),
     ]
-    lifespan: Annotated[bool, Option("False if something else runs the lifespan of an app that is called in process.")]
+    lifespan: Annotated[bool, Option("False if your own code runs the lifespan of a FastAPI app.")]

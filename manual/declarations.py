@@ -1,0 +1,49 @@
+"""Reads the name, default and meaning of options from the three forms in which the package declares them."""
+
+import ast
+import inspect
+import re
+from typing import Any, NamedTuple
+
+import msgspec
+
+from aifei.options import declared
+
+
+class Row(NamedTuple):
+    """One or more options that share a meaning."""
+
+    names: list[str]
+    defaults: list[Any]
+    meaning: str
+
+
+def of_options(options: Any, *but: Any) -> list[Row]:
+    """Read a `TypedDict` of `Option`s, without the fields that it has from the sets in `but`."""
+    inherited = {name for other in but for name in declared(other)}
+    fields = {name: field.option for name, field in declared(options).items() if name not in inherited}
+    return [Row([name], [option.default], option.doc) for name, option in fields.items()]
+
+
+def of_arguments(kind: type) -> list[Row]:
+    """Read the keywords of a class's constructor from the `Args:` of its docstring."""
+    section = re.search(r"^Args:\n((?: .*\n?)+)", inspect.getdoc(kind), re.MULTILINE)[1]
+    meanings = dict(re.findall(r"^    (\w+): (.*(?:\n        .*)*)", section, re.MULTILINE))
+    keywords = [each for each in inspect.signature(kind).parameters.values() if each.kind is each.KEYWORD_ONLY]
+    return [Row([each.name], [each.default], meanings[each.name]) for each in keywords]
+
+
+def of_fields(struct: type[msgspec.Struct]) -> list[Row]:
+    """Read a struct's fields. A docstring describes the fields on the lines above it, back to an empty line."""
+    defaults = {field.name: field.default for field in msgspec.structs.fields(struct)}
+    rows, names, end = [], [], 0
+    for node in ast.parse(inspect.getsource(struct)).body[0].body:
+        if node.lineno > end + 1:
+            names = []
+        end = node.end_lineno
+        if isinstance(node, ast.AnnAssign) and node.target.id in defaults:
+            names.append(node.target.id)
+        elif names and isinstance(node, ast.Expr):
+            rows.append(Row(names, [defaults[name] for name in names], node.value.value))
+            names = []
+    return rows

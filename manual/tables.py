@@ -1,0 +1,113 @@
+"""Fills the manual's tables of options from their declarations. Run it with `make docs`.
+
+A table stands between the lines `<!--options:NAME-->` and `<!--end-->`, where NAME is a key of `TABLES`.
+"""
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from aifei.ai import Agent, settings
+from aifei.ai.budget import LimitOptions
+from aifei.app import schema
+from aifei.app.sections import camel, fields_of
+from aifei.mcp.client.options import ClientOptions
+from aifei.mcp.server import options as server
+from aifei.mcp.server import source_options as source
+from manual.declarations import Row, of_arguments, of_fields, of_options
+
+PAGES = sorted((Path(__file__).parent.parent / "docs").glob("*.md"))
+MARKED = re.compile(r"^(<!--options:(\S+)-->\n).*?^(<!--end-->)$", re.DOTALL | re.MULTILINE)
+MIB = 1024 * 1024
+
+
+class Table(NamedTuple):
+    """The rows of a table, and the section of `app.yml` that has their keys.
+
+    `taken` is the set of options as which the section takes them. With `keys_only`, Python has no such keywords.
+    """
+
+    rows: list[Row]
+    section: Any = None
+    taken: Any = None
+    keys_only: bool = False
+    columns: str = "Meaning"
+
+    def key_of(self, name: str) -> str | None:
+        """Return the key that stands for a keyword in `app.yml`, or None if there is none."""
+        if self.section is None:
+            return name
+        key = self.section.takes().get(self.taken, {}).get(name) or name
+        return key if key in fields_of(self.section) else None
+
+
+def options(taken: Any, section: Any, *but: Any) -> Table:
+    """Make the table of a set of options, without those of the sets in `but`, which have tables of their own."""
+    return Table(of_options(taken, *but), section, taken)
+
+
+def keys(section: Any) -> Table:
+    """Make the table of the keys that only `app.yml` has."""
+    return Table(of_fields(section), section, keys_only=True)
+
+
+TABLES = {
+    "agent": Table(of_arguments(Agent) + of_options(LimitOptions), schema.AgentConfig),
+    "agent-keys": keys(schema.AgentConfig),
+    "api": options(source.ApiOptions, schema.RemoteConfig, source.SourceOptions),
+    "call": Table(of_options(source.CallOptions)),
+    "client": options(ClientOptions, schema.RemoteConfig),
+    "entry-keys": keys(schema.RemoteConfig),
+    "login-keys": keys(schema.LoginConfig),
+    "model": Table(of_options(settings.ChatOptions) + of_options(settings.EmbeddingOptions, settings.ModelOptions)),
+    "mount": options(source.MountOptions, schema.RemoteConfig, source.CallOptions),
+    "override": Table(of_options(source.OverrideOptions, source.CallOptions, source.AccessOptions)),
+    "policy": options(server.PolicyOptions, schema.ServerConfig, source.CallOptions),
+    "server": options(server.ServerOptions, schema.ServerConfig, server.PolicyOptions),
+    "server-keys": keys(schema.ServerConfig),
+    "tool": Table(of_options(server.ToolOptions, source.CallOptions)),
+}
+
+
+def label(table: Table, name: str) -> str:
+    """Return an option's name, with its key where that is not the name in camel case."""
+    if table.keys_only:
+        return f"`{camel(name)}`"
+    key = table.key_of(name)
+    return f"`{name}`" + ("" if key == name else f" (`{camel(key)}`)" if key else " (Python only)")
+
+
+def shown(default: Any) -> str:
+    """Return a default as the manual writes it. One that means "none" or "off" is left out, and so is a list."""
+    if default is True:
+        return "true"
+    if isinstance(default, str):
+        return default and f"`{default}`"
+    if default is False or not isinstance(default, int | float):
+        return ""
+    return f"{default // MIB} MiB" if default and default % MIB == 0 else f"{default:,}"
+
+
+def render(table: Table) -> str:
+    """Return a table as Markdown. Defaults get a column where there are some. Those of keys are in their meanings."""
+    lines = [["Key" if table.keys_only else "Option", "Default", table.columns]]
+    for row in table.rows:
+        defaults = [shown(default) or "none" for default in row.defaults] if any(map(shown, row.defaults)) else []
+        names = ", ".join(label(table, name) for name in row.names)
+        lines.append([names, ", ".join(defaults), " ".join(row.meaning.split())])
+    if table.keys_only or not any(default for _, default, _ in lines[1:]):
+        lines = [[names, meaning] for names, _, meaning in lines]
+    head, *body = ("|" + "".join(f" {cell} |" if cell else " |" for cell in cells) for cells in lines)
+    return "\n".join([head, "|---" * (head.count("|") - 1) + "|", *body])
+
+
+def filled(text: str) -> str:
+    """Return a page's text with each marked table written anew."""
+    return MARKED.sub(lambda found: f"{found[1]}{render(TABLES[found[2]])}\n{found[3]}", text)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        if (new := filled(old := page.read_text("utf-8"))) != old:
+            page.write_text(new, "utf-8")
+            print(f"Wrote docs/{page.name}")
