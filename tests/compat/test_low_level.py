@@ -111,11 +111,6 @@ async def test_the_handlers_of_subscriptions(protocol, way):
     events, sessions = with_subscriptions(server._mcp_server if way == "_mcp_server" else server)
     if way == "mounted":
         low, server = server, aifei.mcp.Server()
-
-        @low.list_resources()
-        async def list_resources():
-            return [types.Resource(name=name, uri=f"memo://{name}") for name in ("a", "b", "private")]
-
         server.mount(low)
     options = {"protocol": protocol, "on_resource_updated": heard.append}
     async with serving(server.asgi()) as base:
@@ -159,3 +154,47 @@ async def test_the_low_level_server_inside_another_describes_it_and_refuses_what
             getattr(server._mcp_server, name)
     with pytest.raises(AttributeError, match="middleware"):
         server._mcp_server.request_handlers = {}
+
+
+async def test_a_mounted_servers_page_is_read_and_calls_its_tool_by_its_own_name():
+    low, gateway, listings = Server("low"), aifei.mcp.Server(), []
+
+    @low.list_tools()
+    async def list_tools():
+        listings.append(1)
+        return [types.Tool(name="show", inputSchema=SCHEMA, meta={"ui": {"resourceUri": "ui://low/page"}})]
+
+    @low.call_tool()
+    async def call_tool(name, arguments):
+        return [types.TextContent(text=name)]
+
+    @low.read_resource()
+    async def read_resource(uri):
+        return f"<p>{uri}</p>"
+
+    gateway.mount(low, prefix="low")
+    async with aifei.mcp.Client.local(gateway) as client:
+        [tool] = await client.list_tools()
+        assert (await client.read_resource(tool.meta["ui"]["resourceUri"])).text == "<p>ui://low/page</p>"
+        assert (await client.call_tool("show")).text == "show"
+        listings.clear()
+        assert (await client.call_tool("low_show")).text == "show" and not listings
+
+
+@pytest.mark.parametrize("place", ["own", "gateway"])
+async def test_a_hidden_resource_is_not_read_as_an_unlisted_one(place):
+    rule = {"visible": lambda user, entry: entry.description.name != "secret"}
+    server = low = make(**rule if place == "own" else {})
+
+    @low.list_resources()
+    async def list_resources():
+        return [types.Resource(name="secret", uri="memo://a"), types.Resource(name="open", uri="memo://b")]
+
+    if place == "gateway":
+        server = aifei.mcp.Server(**rule)
+        server.mount(low)
+    async with Client(server) as client:
+        assert (await client.read_resource("memo://b"))[0].text == "memo"
+        for spelling in ("memo://a", "MEMO://a"):
+            with pytest.raises(MCPError, match="not found"):
+                await client.read_resource(spelling)

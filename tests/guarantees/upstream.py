@@ -1,6 +1,7 @@
 """One set of tools, as functions, as an MCP server and as an API. Each run leaves a line in a journal."""
 
 import asyncio
+import inspect
 import os
 import sys
 from pathlib import Path
@@ -92,6 +93,28 @@ def mcp_server(journal, *, dies=False, **options):
     return server
 
 
+def low_level_server(journal):
+    from aifei import compat  # Only here, so that a child process starts quickly.
+
+    server, functions = compat.Server("shop"), tools(journal) | {"remember": remember}
+
+    @server.list_tools()
+    async def list_tools():
+        return [describe(name, inspect.signature(function).parameters) for name, function in functions.items()]
+
+    def describe(name, parameters):
+        schema = {"type": "object", "properties": {each: {"type": "string"} for each in parameters if each != "ctx"}}
+        page = {"ui": {"resourceUri": "ui://shop/page"}} if name == "read" else None
+        return compat.Tool(name=name, inputSchema=schema, meta=page)
+
+    @server.call_tool()
+    async def call_tool(name, arguments):
+        context = {"ctx": server.request_context.native} if name == "remember" else {}
+        return [compat.TextContent(text=await functions[name](**arguments, **context))]
+
+    return server
+
+
 def api(journal):
     from fastapi import FastAPI, Request
 
@@ -112,10 +135,11 @@ def api(journal):
 
 
 def add_in_process(server, source, journal):
-    """Give a server the tools as one of the two sources that only Python can describe."""
-    if source == "mounted":
+    """Give a server the tools as one of the sources that only Python can describe."""
+    if source in ("mounted", "lowlevel"):
         overrides = {name: Override(**rules) for name, rules in (RULES | FIXED).items()}
-        server.mount(mcp_server(journal), prefix="shop", deny=["forbidden"], tools=overrides)
+        inner = mcp_server(journal) if source == "mounted" else low_level_server(journal)
+        server.mount(inner, prefix="shop", deny=["forbidden"], tools=overrides)
     elif source == "function":
         for name, function in (tools(journal) | {"remember": remember}).items():
             server.tool(function, name=f"shop_{name}", **RULES.get(name, {}))

@@ -53,7 +53,7 @@ class World:
         self.is_locked, self.keeps = is_locked, keeps
         self.source, self.era, self.folder = source, era, folder
         self.journal, self.file = folder / "journal", folder / "app.yml"
-        self.in_process = source in ("function", "mounted")
+        self.in_process = source in ("function", "mounted", "lowlevel")
 
     @contextlib.asynccontextmanager
     async def running(self):

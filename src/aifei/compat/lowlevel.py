@@ -148,8 +148,9 @@ class _Handlers(Source):
         """Let the handler judge a name that is not listed, as the SDK does."""
         if _RUNNERS[kind] not in self._server._handlers | self._server._decorated:
             return None
-        # The handler may take the name for a tool that a rule guards, as when it lists that tool only for other users.
-        if kind != "resources" and self._server._parts.catalog.has_rules:
+        catalog = self._server._parts.catalog
+        # The handler may take the name for an entry that a rule guards, as when it lists that only for other users.
+        if catalog.visible or (kind == "tools" and catalog.overrides):
             return None
         listing = next(listing for listing in _LISTERS if listing.capability == kind)
         return _HandledEntry(self._server, listing, UNLISTED, types.Tool(name, {"type": "object"}))

@@ -103,6 +103,11 @@ class NestedSource(MountedSource):
         inner.notifier.watchers.append(self._hear)
 
     @property
+    def _has_list_handlers(self) -> bool:
+        """Whether the mounted server's own code makes each caller's lists. `offer` lacks those entries."""
+        return any(it.per_caller and it.upstream is None for it in self._inner.catalog.sources)
+
+    @property
     def _has_middleware(self) -> bool:
         return self._inner.pipeline.has(Phase.MIDDLEWARE)
 
@@ -145,7 +150,7 @@ class NestedSource(MountedSource):
 
     def _lists(self, items: Mapping[types.Listing, list[Any]]) -> Lists:
         profile, sources = self._inner.profile, self._inner.catalog.sources
-        readable = any(source.upstream is not None or source.table("resources").entries for source in sources)
+        readable = any(it.upstream is not None or it.per_caller or it.table("resources").entries for it in sources)
         said: dict[str, Any] = {FIELDS[listing.key]: listed for listing, listed in items.items()}
         said |= {"info": profile.info, "instructions": profile.instructions, "extensions": profile.extensions}
         return Lists(**said, experimental=profile.capabilities.get("experimental", {}), readable=readable)
@@ -289,6 +294,19 @@ class NestedSource(MountedSource):
     async def offer_for(self, exchange: Exchange, *, for_call: bool = False) -> Offer:
         """Return all that the mounted server has. It judges each use itself."""
         return self.offer
+
+    async def _offer_for_page(self, name: str, exchange: Exchange) -> Offer | None:
+        if not self._has_list_handlers:
+            return await super()._offer_for_page(name, exchange)
+        is_listed_so = name in (await self.table_for("tools", exchange, name)).entries
+        return None if is_listed_so else await self._listed_offer("tools", exchange)
+
+    async def _may_read_unlisted(self, uri: str, offer: Offer, exchange: Exchange) -> bool:
+        try:
+            offer = await self._listed_offer("resources", exchange) if self._has_list_handlers else offer
+        except (RpcError, ToolError):
+            return False
+        return await super()._may_read_unlisted(uri, offer, exchange)
 
     async def introduce_to(self, exchange: Exchange) -> Offer:
         """Pass a client's first request through the mounted server's rules. Raises their refusal."""

@@ -353,15 +353,19 @@ class MountedSource(Source):
 
     async def tool_of_page(self, name: str, exchange: Exchange) -> Entry | None:
         """Return the tool that a page of this upstream's means by a name, if there is one that a page may call."""
-        if not self.admits(exchange) or not (self.has_ui or self.offer.has_ui):
-            return None
         try:
-            offer = await self.offer_for(exchange, for_call=True)
+            offer = await self._offer_for_page(name, exchange) if self.admits(exchange) else None
         except (ToolError, RpcError):
+            return None
+        if offer is None:
             return None
         self.served(offer, "tools")
         tool = offer.served["tools"].by_own_name.get(name)
         return tool if tool and offer.has_ui and tool.is_for("app") else None
+
+    async def _offer_for_page(self, name: str, exchange: Exchange) -> Offer | None:
+        """Return the offer in which to look for a page's tool, unless it is known to have none."""
+        return await self.offer_for(exchange, for_call=True) if self.has_ui or self.offer.has_ui else None
 
     async def unlisted(self, kind: str, name: str, exchange: Exchange) -> Entry | None:
         """Offer to try a URI that nobody lists, or a tool that the upstream's search may have left out of its list."""
