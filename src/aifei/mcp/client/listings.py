@@ -30,6 +30,7 @@ class Listings:
     def __init__(self, events: Events, run: Callable[[Call], Awaitable[Raw]]) -> None:
         self.mirrors: dict[str, headers.Mirrors] = {}  # Those of the latest list, for a session that has made none.
         self._events, self._run = events, run
+        self._shared: dict[types.Listing, list[list[Any]]] = {}  # While a page is here, no sibling decodes it again.
 
     def kept(self, session: Session, listing: types.Listing) -> list[Any] | None:
         """Return a list that is still good, or None."""
@@ -38,7 +39,8 @@ class Listings:
 
     async def fetch(self, listing: types.Listing, new_call: Callable[[dict[str, Any]], Call]) -> list[Any]:
         """Return the items of all pages. `new_call` makes the call for a page from its parameters."""
-        items: list[Any] = []
+        shared = self._events.shared_pages
+        decoded: list[list[Any]] = []
         pages: list[Raw] = []
         params: dict[str, Any] = {}
         seen: set[str | int] = set()
@@ -53,7 +55,7 @@ class Listings:
                 raise
             sessions.add(session := session_of(call))
             pages.append(read(reply, dict[str, Raw]).get(listing.key, Raw(b"[]")))
-            items += read_items(pages[-1], listing)
+            decoded.append(shared.read(pages[-1], listing) if shared else read_items(pages[-1], listing))
             hints = read(reply, _PageHints)
             ttl = min(ttl, max(hints.ttl_ms, 0) if type(hints.ttl_ms) in (int, float) else 0)
             expires = min(expires, time.monotonic() + ttl / 1000)
@@ -66,11 +68,12 @@ class Listings:
                 raise TransportError(f"The pages of {listing.method} do not end (max_pages).")
             seen.add(cursor)
             params = {"cursor": cursor}
+        items = [item for page in decoded for item in page]
         if listing is types.TOOLS and session.link.stateless and session.link.mirrors_headers:
             items = self._learn_mirrors(items, b"x-mcp-header" in msgspec.json.encode(items))
             session.mirrors = self.mirrors
         if self._events.answers.owner:
-            self._events.list_pages[listing] = pages
+            self._events.list_pages[listing], self._shared[listing] = pages, decoded
         self._events.list_hints[listing] = {"ttlMs": int(ttl), "cacheScope": scope}
         if ttl and len(sessions) == 1 and not call.headers:
             session.lists[listing] = changes, expires, items

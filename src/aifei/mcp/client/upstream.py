@@ -12,6 +12,7 @@ from ..protocol.exchange import Listed, Relay, Watcher
 from . import preferences
 from .address import Address, Auth, Headers, lowered
 from .call import Call, seconds
+from .connection.shared import SharedHttp, SharedPages
 from .constructors import as_variables
 from .requests import Requests, new_call
 from .routing import Router, Target
@@ -26,6 +27,7 @@ class ClientUpstream:
     def __init__(self, router: Router) -> None:
         self._router = router
         self.is_child, self.is_http = isinstance(router.target, Child), isinstance(router.target, Address)
+        self._http, self._pages = SharedHttp(), SharedPages()
 
     def sibling(
         self,
@@ -55,6 +57,7 @@ class ClientUpstream:
     def _router_for(self, target: Target, options: Any, owner: Relay, watcher: Watcher) -> Router:
         router = Router(target, options, threaded=self._router.events.threaded, owner=owner)
         router.events.log_level = self._router.events.log_level
+        router.events.shared_http, router.events.shared_pages = self._http, self._pages
         router.events.watchers.append(watcher)
         router.pin()
         return router

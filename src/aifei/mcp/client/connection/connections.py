@@ -20,6 +20,7 @@ from .events import Events, ServerFacts
 from .keeper import Keeper
 from .negotiation import ExitedOnProbe, negotiate
 from .session import Session
+from .shared import SharedHttp
 
 if TYPE_CHECKING:
     from ....web import HttpClient
@@ -37,6 +38,7 @@ class Connections:
         self._target, self._events, self._options = target, events, events.options
         self._info = events.options.get("info") or Implementation("aifei", __version__)
         self._http: HttpClient | None = None
+        self._shared_http = events.shared_http or SharedHttp()
         self._opening: dict[Key, asyncio.Task[Session | Exception]] = {}
         self._ending: dict[Session, asyncio.Task[None]] = {}
         self._keeper = Keeper(self, events)
@@ -216,12 +218,11 @@ class Connections:
                 starting.method = f"Starting {transport}"
                 starting.detail = lambda: transport.stderr_report
             return Session(StreamLink(transport, limit, self._secrets()), None, *settings)
-        from ....web import HttpClient
         from ..transports.http import HttpLink
         from ..transports.peer import HttpPeer
         from ..transports.sse import SseLink
 
-        self._http = self._http or HttpClient(unix_socket=self._target.unix_socket)
+        self._http = self._http or self._shared_http.take(self._target.unix_socket)
         peer = HttpPeer(self._target, starting.credentials or NOBODY, self._http, limit, self._secrets())
         return Session(SseLink(peer, starting) if legacy else HttpLink(peer), peer, *settings)
 
@@ -296,7 +297,7 @@ class Connections:
             await asyncio.gather(*(session.close() for session in sessions), return_exceptions=True)
         finally:
             if http:
-                await http.close()
+                await self._shared_http.give_back()
         await asyncio.gather(*tasks, return_exceptions=True)
         self._opening = {key: task for key, task in self._opening.items() if not task.done()}
 

@@ -17,6 +17,7 @@ from ..callbacks import CallbackQueue
 from ..options import ClientOptions
 from ..transports.lenience import log_level
 from .answers import Answers
+from .shared import SharedHttp, SharedPages
 
 ELICITATION_COMPLETE = "notifications/elicitation/complete"
 _LISTS = {listing.changed: listing for listing in (types.TOOLS, types.RESOURCES, types.PROMPTS)}
@@ -51,6 +52,8 @@ class Events:
         self.subscriptions: dict[str, Credentials] = {}  # Each URI, and who asked for it.
         self.watchers: list[Watcher] = []
         self.secrets: frozenset[str] = frozenset()  # What a gateway knows to be credentials, whatever their names.
+        self.shared_http: SharedHttp | None = None  # A gateway gives these two to all its connections to an upstream.
+        self.shared_pages: SharedPages | None = None
         self.changes = 0  # A cached list is good only while this stays the same.
         self.list_pages: dict[types.Listing, list[msgspec.Raw]] = {}  # Kept only for a gateway.
         self.list_hints: dict[types.Listing, dict[str, Any]] = {}

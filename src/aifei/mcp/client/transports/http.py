@@ -248,6 +248,7 @@ class HttpLink(Link):
             for response in list(self._responses):
                 response.abort()
             self._peer.close()
+            self._fail_all()
 
     async def _end_session(self) -> None:
         (await self._peer.send("DELETE", self._headers({}), None, None)).close()

@@ -83,6 +83,11 @@ class Link:
         elif call is None and not self.mirrors_headers:  # On one stream, it may have been for any call.
             self.lose(error)
 
+    def _fail_all(self) -> None:
+        """End the calls that still wait for the head of a response. Their pool of connections may stay open."""
+        for call in self.calls.values():
+            call.fail(TransportError("The connection was closed.", maybe_executed=True))
+
     def _in_background(self, work: Coroutine[Any, Any, Any]) -> None:
         async def quietly() -> None:
             with contextlib.suppress(TransportError, TimeoutError):

@@ -96,3 +96,8 @@ class SseLink(StreamLink):
 
     async def _transmit(self, data: bytes, call: Call | None) -> None:
         await self._sse.send(data, call)
+
+    async def close(self) -> None:
+        """Fail what is in flight, and release everything."""
+        await super().close()
+        self._fail_all()

@@ -29,6 +29,7 @@ from .view import View
 from .views import Supply, Views
 
 if TYPE_CHECKING:
+    from ....functions.names import NameFilter
     from ..lock.file import Lock, Locked
     from ..lock.holding import HeldBack
 
@@ -37,6 +38,10 @@ Found = tuple[Entry, Values]
 
 _log = logging.getLogger("aifei.mcp")
 _NOTHING = Table()
+
+
+def _selection_of(listing: Listing, exchange: Exchange) -> "NameFilter | None":
+    return exchange.selection if listing is TOOLS and exchange.source is None else None
 
 
 class Catalog(Service):
@@ -153,7 +158,7 @@ class Catalog(Service):
 
     def _is_offered(self, entry: Entry, exchange: Exchange) -> bool:
         """Tell whether an entry is among those that the caller's URL selects, and `visible` lets them have it."""
-        selection = exchange.selection if entry.listing is TOOLS and exchange.source is None else None
+        selection = _selection_of(entry.listing, exchange)
         is_wanted = selection is None or entry.built_in or is_selected(entry, selection)
         return is_wanted and self.is_visible(entry, exchange.user)
 
@@ -323,10 +328,9 @@ class Catalog(Service):
             if source.pending(kind, None) and not self._closed:
                 source.leave_out(exchange, "it has not answered yet")
         supplies = [self._supply(source, rank, kind, own.get(source)) for source, rank in self._ranks.items()]
-        is_visible = (
-            functools.partial(self._is_offered, exchange=exchange) if self.visible or exchange.selection else None
-        )
-        segments = self.views.segments(listing, supplies, frozenset(user.scopes if user else ()), is_visible)
+        is_visible = functools.partial(self.is_visible, user=user) if self.visible else None
+        granted = frozenset(user.scopes if user else ())
+        segments = self.views.segments(listing, supplies, granted, _selection_of(listing, exchange), is_visible)
         return self.views.of(listing, segments)
 
     def reopen(self) -> None:

@@ -21,6 +21,7 @@ class Segment:
 
     def __init__(self, ranked: list[tuple[Rank, Entry]]) -> None:
         self.ranked = ranked
+        self.id = object()  # It stands for the segment in a key, which would otherwise keep all its entries alive.
         self.derived: dict[str, Any] = {}
 
 

@@ -3,13 +3,15 @@
 import itertools
 import logging
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cachetools import LRUCache
 
+from ....functions.names import NameFilter
 from ...protocol.types import Listing
 from .entry import Entry
 from .paging import Rank, within
+from .selectors import is_selected
 from .source import Source
 from .table import Table
 from .view import Segment, View
@@ -54,22 +56,19 @@ class Views:
         listing: Listing,
         supplies: Sequence[Supply],
         granted: frozenset[str],
+        selection: NameFilter | None,
         is_visible: Callable[[Entry], bool] | None,
     ) -> list[Segment]:
-        """Return the segments for a caller who has the scopes `granted`."""
+        """Return the segments for a caller who has the scopes `granted`, and whose URL asks for `selection`."""
         pairs = zip(supplies, self.taken_names(supplies), strict=True)
-        return [self._segment(listing, it, taken, granted, is_visible) for it, taken in pairs if it.own.entries]
+        segments = [self._allowed(listing, supply, taken, granted) for supply, taken in pairs if supply.own.entries]
+        if selection is not None:
+            segments = [self._selected(segment, selection) for segment in segments]
+        return [self._part(segment, is_visible) for segment in segments] if is_visible else segments
 
-    def _segment(
-        self,
-        listing: Listing,
-        supply: Supply,
-        taken: frozenset[str],
-        granted: frozenset[str],
-        is_visible: Callable[[Entry], bool] | None,
-    ) -> Segment:
+    def _allowed(self, listing: Listing, supply: Supply, taken: frozenset[str], granted: frozenset[str]) -> Segment:
         table = supply.own
-        key: Any = table.version, supply.rank, listing, taken, granted & table.scopes
+        key = table.version, supply.rank, listing, taken, granted & table.scopes
         if (allowed := self._segments.get(key)) is None:
             ranked = [
                 (within(supply.rank, table.ranks[name]), entry)
@@ -77,11 +76,20 @@ class Views:
                 if entry.listing is listing and name not in taken and entry.scopes <= granted
             ]
             allowed = self._segments[key] = Segment(ranked)
-        if is_visible is None or all(shown := bytes([is_visible(entry) for _, entry in allowed.ranked])):
-            return allowed
-        if (visible := self._segments.get((key, shown))) is None:
-            visible = self._segments[key, shown] = Segment(list(itertools.compress(allowed.ranked, shown)))
-        return visible
+        return allowed
+
+    def _selected(self, segment: Segment, selection: NameFilter) -> Segment:
+        if (selected := self._segments.get(key := (segment.id, selection))) is None:
+            selected = self._segments[key] = self._part(segment, lambda it: it.built_in or is_selected(it, selection))
+        return selected
+
+    def _part(self, segment: Segment, is_wanted: Callable[[Entry], bool]) -> Segment:
+        """Return the wanted entries of a segment. Callers who want the same get the same object."""
+        if all(wanted := bytes([is_wanted(entry) for _, entry in segment.ranked])):
+            return segment
+        if (part := self._segments.get(key := (segment.id, wanted))) is None:
+            part = self._segments[key] = Segment(list(itertools.compress(segment.ranked, wanted)))
+        return part
 
     def taken_names(self, supplies: Sequence[Supply]) -> list[frozenset[str]]:
         """Return, for each source, those of its names that an earlier source has."""

@@ -3,8 +3,8 @@
 import contextlib
 import hashlib
 import weakref
-from collections.abc import Callable, Mapping
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping
+from functools import cache, cached_property
 from typing import Any
 
 import msgspec
@@ -32,14 +32,28 @@ class _Listed(Entry):
                 self.template = UriTemplate(self.name.partition("{")[0].replace("}", "") + "{+rest}")
 
 
-def unknown_fields_in(listing: types.Listing, pages: list[Raw]) -> dict[str, Any]:
-    """Return the fields of each item that our types lack, with unknown hints under "annotations"."""
+@cache
+def _known_fields(listing: types.Listing) -> tuple[Collection[str], Collection[str], Callable[[Raw], object]]:
+    """Return the fields of an item and of its annotations, and a decoder that refuses a page with any other."""
+
+    def only(names: Collection[str], **inner: Any) -> Any:
+        return msgspec.defstruct("Known", [(it, inner.get(it, Raw), None) for it in names], forbid_unknown_fields=True)
+
     # `execution` offers the tasks of 2025-11-25. A client must not use it with a gateway, which does not declare them.
     known = {*listing.item.__struct_encode_fields__, "execution"}
     hints = (types.ToolAnnotations if listing is types.TOOLS else types.Annotations).__struct_encode_fields__
+    return known, hints, msgspec.json.Decoder(list[only(known, annotations=only(hints) | None)]).decode  # type: ignore[misc]
+
+
+def unknown_fields_in(listing: types.Listing, pages: list[Raw]) -> dict[str, Any]:
+    """Return the fields of each item that our types lack, with unknown hints under "annotations"."""
+    known, hints, refuse_unknown = _known_fields(listing)
     named_by = {types.RESOURCES: "uri", types.TEMPLATES: "uriTemplate"}.get(listing, "name")
     found: dict[str, Any] = {}
     for page in pages:
+        with contextlib.suppress(*messages.UNREADABLE):
+            refuse_unknown(page)
+            continue
         for item in msgspec.json.decode(page, type=list[Raw] | None) or ():
             with contextlib.suppress(*messages.UNREADABLE, KeyError):  # The client has named what is broken.
                 members = messages.members(item)
