@@ -57,6 +57,14 @@ async def test_a_user_whose_child_made_room_is_told_once(connect):
     assert await add(ada, "three") == "three"
 
 
+async def test_each_call_that_was_sent_beside_the_first_is_told_too(connect):
+    gateway = mounting(child(), Limits(max_children=1))
+    ada, bob = await connect(gateway, "ada"), await connect(gateway, "bob")
+    assert (await add(ada, "one"), await add(bob, "his")) == ("one", "his")
+    assert all("lost its state for you" in text for text in await asyncio.gather(add(ada, "two"), add(ada, "three")))
+    assert await add(ada, "four") == "four"
+
+
 async def test_what_a_listing_lacks_is_logged_and_announced(connect, caplog):
     gateway, changes = mounting(child(), Limits(mount_wait=0), env=own_variable), []
     gateway.mount(child(), prefix="other", env=own_variable)
@@ -139,6 +147,14 @@ async def test_an_aifei_upstream_gives_each_user_of_a_gateway_their_own_rate(con
     ada, bob = await connect(gateway, "ada"), await connect(gateway, "bob")
     said = [(await client.call_tool("up_send")).text for client in (ada, ada, ada, bob, bob)]
     assert [text == "sent" for text in said] == [True, True, False, True, True]
+
+
+async def test_a_trusted_gateway_has_an_overall_rate(connect):
+    upstream = Server(limits=Limits(max_gateway_rates=3))
+    upstream.tool(lambda: "sent", name="send", rate_limit="1/day")
+    gateway = mounting(Client.local(upstream, user=User("gateway", ["aifei:gateway"])))
+    said = [(await (await connect(gateway, f"user{n}")).call_tool("up_send")).text for n in range(5)]
+    assert [text == "sent" for text in said] == [True, True, True, False, False]
 
 
 async def test_a_caller_who_invents_users_gains_no_rate(connect):

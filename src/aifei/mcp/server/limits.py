@@ -36,6 +36,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_batch: int = 100
     max_upstream_sessions: int = 1_000
     max_children: int = 64
+    max_gateway_rates: int = 1_000
     max_scripts: int = 32
     max_script_calls: int = 200
     script_memory: int = 256 * 1024 * 1024

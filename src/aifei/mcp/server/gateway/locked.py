@@ -225,7 +225,8 @@ class LockedSource(RemoteSource):
         if not self._is_started:
             await self._start()
         if exchange.method in ("tools/call", "prompts/get"):
-            self._isolation.pool.raise_if_evicted(exchange.owner)
+            if self._isolation.pool.has_to_tell(exchange.owner):
+                await self._isolation.pool.tell_of_eviction(exchange.owner)
             await self._require_fit(await self._isolation.connection_for(exchange), exchange.method, params["name"])
         return await super().send_here(params, exchange, open_reporter, patience)
 

@@ -5,6 +5,7 @@ import contextvars
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable
+from typing import NoReturn
 
 from cachetools import LRUCache
 
@@ -20,6 +21,7 @@ from .offer import Offer
 _log = logging.getLogger("aifei.mcp")
 _MOST_FOR_ONE_USER = 4  # A user has several only if their credentials change, or differ from token to token.
 _MOST_TO_TELL = 10_000
+_TOGETHER = 0.25  # Seconds within which the calls that a client has sent at once arrive.
 
 
 class Pool:
@@ -43,7 +45,7 @@ class Pool:
         self._by_user: dict[str | None, list[Connection]] = {}
         self._shares = Shares()
         self._closing: set[asyncio.Task[None]] = set()
-        self._evicted: LRUCache[str | None, bool] = LRUCache(_MOST_TO_TELL)  # Users who have yet to be told.
+        self._evicted: LRUCache[str | None, object] = LRUCache(_MOST_TO_TELL)  # Users who have yet to be told.
         self._sweeper: asyncio.Task[None] | None = None
 
     @property
@@ -121,18 +123,25 @@ class Pool:
     def _evict(self, among: list[Connection]) -> None:
         connection = self._longest_unused(among)
         if connection.used and (self._endpoint.upstream.is_child or not connection.stateless):
-            self._evicted[connection.user] = True
+            self._evicted[connection.user] = object()
             label, user = self._endpoint.label(), connection.user
             _log.warning("%s: the session of %r is closed to make room (Limits.%s)", label, user, self._limit)
         self._drop([connection])
 
-    def raise_if_evicted(self, user: str | None) -> None:
-        """Raise `ToolError`, once, for a user whose session was closed to make room."""
-        if self._evicted and self._evicted.pop(user, False):
-            raise ToolError(
-                f"{self._endpoint.label()} lost its state for you, because your session was closed to make room "
-                f"(Limits.{self._limit}). The call did not run. The next one starts a new session."
-            )
+    def has_to_tell(self, user: str | None) -> bool:
+        """Tell whether a user does not know yet that their session was closed to make room."""
+        return user in self._evicted
+
+    async def tell_of_eviction(self, user: str | None) -> NoReturn:
+        """Raise the `ToolError` that says so. It waits a moment, so that calls sent beside this one get it too."""
+        eviction = self._evicted[user]
+        await asyncio.sleep(_TOGETHER)
+        if self._evicted.get(user) is eviction:
+            del self._evicted[user]
+        raise ToolError(
+            f"{self._endpoint.label()} lost its state for you, because your session was closed to make room "
+            f"(Limits.{self._limit}). The call did not run. The next one starts a new session."
+        )
 
     def _drop(self, connections: Iterable[Connection]) -> list[asyncio.Task[None]]:
         tasks = []

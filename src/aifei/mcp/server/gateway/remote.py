@@ -315,8 +315,9 @@ class RemoteSource(MountedSource):
     ) -> bytes:
         """Send a request on this worker's connection for the caller, and return its result as JSON."""
         self._close_later_if_retired()
-        if exchange.method == "tools/call":  # A model reads this error. That of any other request may go unseen.
-            self._isolation.pool.raise_if_evicted(exchange.owner)
+        # A model reads this error. That of any other request may go unseen.
+        if exchange.method == "tools/call" and self._isolation.pool.has_to_tell(exchange.owner):
+            await self._isolation.pool.tell_of_eviction(exchange.owner)
         connection = await self._isolation.connection_for(exchange)
         stateless, sent = connection.stateless, False
         call = self._begin(connection, exchange, open_reporter, stateless=stateless)

@@ -42,7 +42,7 @@ def policies_for(
     What the `earlier` policies, which these replace, have counted goes on counting.
     """
     by_type: dict[type, Any] = {type(policy): policy for policy in earlier}
-    policies: list[Policy] = [RateLimits(options.get("rate_limit"), cluster, limits.answer_timeout)]
+    policies: list[Policy] = [RateLimits(options.get("rate_limit"), cluster, limits)]
     # The rate bounds how often people are asked, and the wait for them is outside all other limits.
     policies.append(functools.partial(require_approval, options.get("approve"), guard))
     policies.append(functools.partial(redacting, options.get("redact")))

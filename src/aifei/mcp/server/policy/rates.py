@@ -8,7 +8,7 @@ from ..catalog.entry import Entry
 from ..core.errors import RepeatAfterApproval
 from ..core.exchange import Exchange, Result
 from ..core.methods import Handler
-from ..limits import parse_rate
+from ..limits import Limits, parse_rate
 from ..state.cluster import Cluster
 
 _MOST_ROUNDS = 100  # For each call that the rate allows. Past that, rounds count as calls.
@@ -18,18 +18,22 @@ def _counters_of(exchange: Exchange, counter: str) -> list[str]:
     """Return the counters that an allowed call has raised."""
     if exchange.meta.caller is None:
         return [counter]
-    own = f"{counter}:{exchange.account!r}"
-    return [own] if exchange.is_from_trusted_gateway else [counter, own]
+    return [_total_counter(exchange, counter), f"{counter}:{exchange.account!r}"]
+
+
+def _total_counter(exchange: Exchange, counter: str) -> str:
+    """Return the counter of all users of a gateway. A trusted one's own calls have a rate apart from theirs."""
+    return f"all-{counter}" if exchange.is_from_trusted_gateway else counter
 
 
 class RateLimits:
-    """Applies `rate_limit`. `overall` is the limit of the whole server. A request state lasts `state_ttl` seconds.
+    """Applies `rate_limit`. `overall` is the limit of the whole server.
 
     Calls are counted in windows of the clock, with the backend's `increment`, so workers on Redis share the count.
     """
 
-    def __init__(self, overall: str | None, cluster: Cluster, state_ttl: float) -> None:
-        self._overall, self._cluster, self._state_ttl = overall, cluster, state_ttl
+    def __init__(self, overall: str | None, cluster: Cluster, limits: Limits) -> None:
+        self._overall, self._cluster, self._limits = overall, cluster, limits
 
     def __call__(self, entry: Entry, rest: Handler) -> Handler:
         """Wrap the run of an entry in each limit that applies to it."""
@@ -57,7 +61,7 @@ class RateLimits:
             if await cluster.backend.increment(f"rounds-{counter}", 1, seconds) > most * _MOST_ROUNDS:
                 return False
             used = f"used-{start}{hashlib.sha256(state.encode()).hexdigest()}"
-            return await cluster.backend.increment(used, 1, self._state_ttl) == 1
+            return await cluster.backend.increment(used, 1, self._limits.answer_timeout) == 1
 
         async def run(exchange: Exchange) -> Result:
             now, call = time.time(), exchange.state.call
@@ -86,14 +90,13 @@ class RateLimits:
     async def _count_behind_gateway(self, exchange: Exchange, counter: str, most: int, seconds: int) -> bool:
         """Count the call of one of a gateway's users, and tell whether it is allowed.
 
-        Anybody can claim to be a gateway. So unless the caller is trusted, its users share its one rate, and each may
-        use about as much as stays free.
+        Anybody can claim to be a gateway. So its users share its one rate, or `Limits.max_gateway_rates` of them if it
+        is trusted. Each may use one rate at most, and about as much as stays free.
         """
-        backend, own_counter = self._cluster.backend, f"{counter}:{exchange.account!r}"
-        if exchange.is_from_trusted_gateway:
-            return await backend.increment(own_counter, 1, seconds) <= most
-        if (total := await backend.increment(counter, 1, seconds)) <= most:
-            if await backend.increment(own_counter, 1, seconds) - 1 <= most - total:
+        backend, (counter, own_counter) = self._cluster.backend, _counters_of(exchange, counter)
+        shared = most * self._limits.max_gateway_rates if exchange.is_from_trusted_gateway else most
+        if (total := await backend.increment(counter, 1, seconds)) <= shared:
+            if await backend.increment(own_counter, 1, seconds) <= min(most, shared - total + 1):
                 return True
             await backend.increment(own_counter, -1, seconds)
         await backend.increment(counter, -1, seconds)  # One user's refused calls must not use up the others'.
