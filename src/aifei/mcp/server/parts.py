@@ -35,7 +35,7 @@ from .core.lifecycle import Lifecycle, Service
 from .core.methods import Handler, Method
 from .core.observer import Observer
 from .core.pipeline import Phase, Pipeline
-from .core.rights import Rights
+from .core.rights import Rights, Standing
 from .extensions.own_tools import OwnTools
 from .limits import Limits
 from .options import Deployment, PolicyOptions
@@ -96,10 +96,12 @@ class Parts:
         limits = self.limits
         self.access = access = Access()
         identify = functools.partial(access.identify, again=True)
-        self.rights = Rights(identify, lambda: bool(access.authorize), lambda: bool(self.gateways), limits.recheck)
+        self.rights = Rights(
+            identify, lambda: access.authorize is not None, lambda: bool(self.gateways), limits.recheck
+        )
         access.on_admitted = self.rights.admitted
         access.screen = lambda user, is_new: self.for_people.admin.screen(user, is_new)
-        access.pages = lambda: self.for_people.people.routes() if access.authorize else []
+        access.pages = lambda: self.for_people.people.routes() if access.authorize is not None else []
         self.deployment: Deployment = {}
         self.routes: list[Route] = []
         self.apps_behind: list[App | None] = []  # The host of `asgi()` runs their lifespans.
@@ -125,7 +127,9 @@ class Parts:
         cluster.topics["account"] = lambda payload, emit: self.for_people.account.hear(payload, emit)
         cluster.topics["exchange"] = functools.partial(serve_forwarded, self.dispatcher)
         cluster.topics["admin"] = lambda search, emit: self.for_people.admin.hear(search)
-        cluster.on_joined.append(lambda: self.for_people.admin.blocks.refresh_soon() if access.authorize else None)
+        cluster.on_joined.append(
+            lambda: self.for_people.admin.blocks.refresh_soon() if access.authorize is not None else None
+        )
 
     def _announce(self, source: Source | None, kind: str) -> None:
         if source is None:
@@ -172,7 +176,7 @@ class Parts:
             return await rest(exchange)
 
         def run(exchange: Exchange) -> Awaitable[Result]:
-            if (user := exchange.user) and exchange.request is None and self.access.authorize:
+            if (user := exchange.user) and exchange.request is None and self.access.authorize is not None:
                 return screened(user, exchange)
             return rest(exchange)
 
@@ -277,7 +281,9 @@ class Parts:
             with back:
                 return dict(messages.plain(await concurrency.call(function, ctx)) or {})
 
-        self.pipeline.add_methods(Method(name, handler, cacheable=cacheable))
+        self.pipeline.add_methods(
+            Method(name, self.rights.guarding(lambda exchange, user: Standing.ALLOWED, handler), cacheable=cacheable)
+        )
 
     def add_middleware(self, function: Middleware) -> None:
         """Add a middleware inside those that are there."""
@@ -336,7 +342,7 @@ class Parts:
             0, lambda: [check for it in mounts.sources for check in it.checks(self.rights.user_now)]
         )
         self.pipeline.add_stage(Phase.UNWRAP, mounts.page_calls.stage)
-        self.pipeline.add_methods(mounts.bridge.method(), *mounts.skills.methods())
+        self.pipeline.add_methods(mounts.bridge.method(self.rights), *mounts.skills.methods())
         return mounts
 
     def _passed_down(self, exchange: Exchange) -> Inherited:

@@ -8,7 +8,9 @@ from ...protocol.errors import METHOD_NOT_FOUND, RpcError
 from ...protocol.framing import on_one_line
 from ..catalog.entry import NotStarted
 from ..core.exchange import Exchange, Result
+from ..core.identity import User
 from ..core.methods import ANY_OTHER, Method
+from ..core.rights import Rights, Standing
 from ..limits import unavailable
 from ..state.introduction import Profile
 from .callers import with_stream_id
@@ -52,9 +54,13 @@ class Bridge:
             if offer.experimental:
                 profile.capabilities = own | {"experimental": {**offer.experimental, **own.get("experimental", {})}}
 
-    def method(self) -> Method:
+    def method(self, rights: Rights) -> Method:
         """Return the method that gets every request which the gateway does not serve itself."""
-        return Method(ANY_OTHER, self._relay)
+        return Method(ANY_OTHER, rights.guarding(self._standing, self._relay))
+
+    def _standing(self, exchange: Exchange, user: User | None) -> Standing:
+        """Such a request may be a stream that never finishes, so it also ends when its token has expired."""
+        return Standing.ALLOWED if self._unruled() and not exchange.live.state.muted else Standing.REFUSED
 
     async def _relay(self, exchange: Exchange) -> Result:
         is_own = exchange.method.partition("/")[0] in OWN_FAMILIES or exchange.source is not None

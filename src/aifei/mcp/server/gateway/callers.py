@@ -154,7 +154,7 @@ class RelayedCall(Struct, eq=False):
     async def notify(self, method: str, params: dict[str, Any]) -> None:
         """Pass on an extension's notification that belongs to this call. A stream's id becomes the caller's own."""
         live = self.exchange.live
-        if self._owner.passes(method) and live.state.task and not self._ended:
+        if self._owner.passes(method) and live.state.task and not (self._ended or live.state.muted):
             await live.channel.emit(messages.notification(method, with_stream_id(params, live.id) or None))
 
     async def ask(self, method: str, params: dict[str, Any]) -> dict[str, Any]:
@@ -295,7 +295,7 @@ class Owner:
             return
         data = messages.notification(method, params or None)
         for caller in reversed(self.calls):
-            if (live := caller.exchange.live).state.task and live.channel.open:
+            if (live := caller.exchange.live).state.task and live.channel.open and not live.state.muted:
                 spawn(live.channel.emit(data))
                 return
         for session in self._listening():
