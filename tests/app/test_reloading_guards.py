@@ -1,6 +1,7 @@
 """A reload that tightens `approve`, `require`, `fixed` or `redact` holds at once."""
 
 import asyncio
+import json
 import sys
 from pathlib import Path
 
@@ -37,11 +38,30 @@ def upstream(**rules):
         ({"tools": {"echo": {"require": {"text": {"const": "other"}}}}}, "(require)"),
         ({"tools": {"echo": {"fixed": {"to": "ada"}}}}, "have changed"),
         ({"tools": {"echo": {"description": "Says it again."}}}, "ran hello"),
+        ({"redact": ["hel+o"]}, "ran [hidden]"),
+        ({"tools": {"echo": {"redact": ["hel+o"]}}}, "ran [hidden]"),
     ],
 )
 async def test_an_approved_call_is_held_to_the_rules_that_came_while_it_waited(rules, said):
     async def answer(question):
         configure(upstream(**{"approve": True} | rules), {"bob": "b"})
+        await asyncio.shield(app.reload())
+        return ElicitResult("accept")
+
+    configure(upstream(approve=True), {"bob": "b"})
+    async with App.load() as app, serving(app.asgi()) as url, connect(url, "b", on_elicit=answer) as bob:
+        assert said in (await bob.call_tool("up_echo", {"text": "hello"})).text
+
+
+@pytest.mark.parametrize(("change", "said"), [("redact", "ran [hidden]"), ("lock", "no longer served")])
+async def test_an_approved_call_is_held_to_the_servers_new_patterns_and_lock(change, said):
+    async def answer(question):
+        if change == "lock":
+            Path("app.lock").write_text('{"lockVersion": 1, "upstreams": {}}')
+        else:
+            config = json.loads(Path("app.yml").read_text())
+            config["ai"]["mcp"]["server"]["redact"] = ["hel+o"]
+            Path("app.yml").write_text(json.dumps(config))
         await asyncio.shield(app.reload())
         return ElicitResult("accept")
 

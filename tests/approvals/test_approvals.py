@@ -55,7 +55,7 @@ class Team:
         call = asyncio.create_task(self.call(user, **options))
         return call, await asyncio.wait_for(self.requests.get(), 30)
 
-    async def admin(self, user, command, **arguments):
+    async def admin(self, user, command, /, **arguments):
         async with self.client(user) as client:
             return await client.request("aifei/admin", {"command": command, "arguments": arguments})
 
@@ -229,6 +229,23 @@ async def test_no_answer_means_no_and_an_approval_expires(team):
     with pytest.raises(McpError, match="No such approval"):
         await team.admin("olga", "approve", id=request.id)
     assert id_in(await team.call("ada", tool="own")) != id and team.ran == []
+
+
+async def test_blocking_a_user_ends_their_requests_and_unused_approvals(team):
+    (server := team.server()).tool(team.drop, approve="ops")
+    server.tool(team.drop, name="own", approve=True)
+    await team.serve(server)
+    await team.admin("bob", "approve", id=id_in(await team.call("bob", tool="own")))
+    (call, request), (others_call, others) = await team.start("bob"), await team.start("ada")
+    await team.admin("root", "block", user="bob")
+    await asyncio.gather(call, return_exceptions=True)
+    assert [it["id"] for it in (await team.admin("olga", "approvals"))["approvals"]] == [others.id]
+    with pytest.raises(McpError, match="No such approval"):
+        await team.admin("olga", "approve", id=request.id)
+    await team.admin("root", "unblock", user="bob")
+    assert "needs the user's approval" in await team.call("bob", tool="own") and team.ran == []
+    await team.admin("olga", "approve", id=others.id)
+    assert await others_call == "dropped users"
 
 
 async def test_a_caller_who_has_lost_the_right_meanwhile_is_refused(team):

@@ -63,7 +63,7 @@ async def test_headers_and_each_new_token_of_a_login_are_blanked(era):
 
         async def headers(self, url):
             self.count += 1
-            return {"Authorization": f"Bearer s3cr3t-{self.count:04}"}
+            return {"Authorization": f"Bearer s3cr3t-{self.count:04}", "X-Shop": "s3cr3t-of-login"}
 
     async with serving(echoing_upstream.echoing_server().asgi()) as url, Server("gateway") as gateway:
         headers = {"X-Api-Key": "s3cr3t-key", "X-Tenant": "acme-corp", "X-Copy": "in s3cr3t-url"}

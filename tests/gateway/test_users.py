@@ -123,6 +123,18 @@ async def test_overlapping_calls_of_a_stateless_child_each_get_their_logs(reach,
     assert [len(own) for own in logs.values()] == [10, 10]
 
 
+async def test_patterns_are_blanked_in_a_log_message_of_no_call(connect):
+    async def on_call(peer, params):
+        return {"content": []}
+
+    script, logs = Scripted(on_call), []
+    ada = await connect(mounting(Client(script), redact=r"card-\d+"), "ada", protocol=HANDSHAKE, on_log=logs.append)
+    await ada.call_tool("up_t")
+    script.peers[-1].say(method="notifications/message", params={"level": "error", "data": "bad card-42"})
+    await until(lambda: logs)
+    assert logs[0].data == "bad [hidden]"
+
+
 async def test_a_tool_that_a_session_gains_is_that_users_alone(connect):
     async def on_call(peer, params):
         peer.answers["tools/list"] = {"tools": [{"name": "admin", "inputSchema": {}}]}

@@ -94,9 +94,14 @@ def credentials_in_own_header(name: str, value: object, identity: Iterable[objec
     """
     if isinstance(value, FilledText):
         return credentials_filled_into(value)
-    if value in identity or re.search(f"{_OTHER_NAME}|{_PLAIN_HEADER}", _words_of(name)):
+    if value in identity or _is_plain_header(name):
         return set()
     return {it for it in credentials_among([("secret", value)]) if len(it) >= SHORTEST}
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_plain_header(name: str) -> bool:
+    return bool(re.search(f"{_OTHER_NAME}|{_PLAIN_HEADER}", _words_of(name)))
 
 
 def credentials_in_command(words: Sequence[str]) -> set[str]:

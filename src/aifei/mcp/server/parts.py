@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -40,10 +40,11 @@ from .extensions.own_tools import OwnTools
 from .limits import Limits
 from .options import Deployment, PolicyOptions
 from .people_parts import PeopleParts
-from .policy.approval import approver_scopes, unless_tightened
+from .policy.approval import Approval, approver_scopes
 from .policy.install import policies_for, report_calls, rules_in
 from .policy.middleware import Middleware, MiddlewareStage
 from .policy.recorders import Recorders
+from .policy.redaction import blanker_for
 from .policy.tracing import trace_requests
 from .routes import Route
 from .state.cluster import Cluster
@@ -154,6 +155,10 @@ class Parts:
         self.own_tools = OwnTools(*parts, lambda: self.sessions.enabled)
         self.own_tools.use(options)
         self.middleware = MiddlewareStage(self.contexts)
+        self._approval = Approval(
+            lambda *call: self.for_people.approvals.guard(*call),
+            lambda entry, exchange: as_served_now(self.catalog, entry, exchange)[0],
+        )
         self._invoker = Invoker(
             self.catalog,
             self.rights,
@@ -182,24 +187,17 @@ class Parts:
 
         return run
 
-    def _policies(self, options: dict[str, Any], earlier: Sequence[Policy] = ()) -> list[Policy]:
-        policies = policies_for(options, self.cluster, self.limits, self.budgets, self._guard_by_approval, earlier)
+    def _policies(self, options: dict[str, Any]) -> list[Policy]:
+        policies = policies_for(options, self.cluster, self.limits, self.budgets, self._approval)
         # What search refuses counts against no limit, and nobody is asked about it.
         return [self.own_tools.search.policy, *policies] if self.own_tools.search else policies
-
-    def _guard_by_approval(self, entry: Entry, scopes: frozenset[str], rest: Handler) -> Handler:
-        def needed_now(exchange: Exchange) -> frozenset[str] | None:
-            present, _ = as_served_now(self.catalog, entry, exchange)
-            return approver_scopes(present or entry, self.options.get("approve"))
-
-        return self.for_people.approvals.guard(entry, scopes, unless_tightened(scopes, needed_now, rest))
 
     def replace_policies(self, given: dict[str, Any]) -> None:
         """Serve under other `PolicyOptions`. Calls that are running keep their limits, and are judged again."""
         before, kept = self.options, self.options.keys() - declared(PolicyOptions)
         self.options = options = {name: before[name] for name in kept} | given
         self.own_tools.use(options)
-        self._invoker.use(self._policies(options, self._invoker.policies), exception_types(options.get("show_errors")))
+        self._invoker.use(self._policies(options), exception_types(options.get("show_errors")))
         self._recorders.reload(options)
         if any(options.get(name) != before.get(name) for name in ("visible", "overrides")):
             self.catalog.use_rules(*rules_in(options))
@@ -334,6 +332,7 @@ class Parts:
             gateways=lambda: [gateway.mounts for gateway in self.gateways],
             inherited=self._passed_down,
             limited=self._invoker.limited,
+            blanker_with=lambda own: blanker_for(self.options.get("redact"), own),
             own_skills=lambda: self.skills.methods() if "skills" in vars(self) else [],
         )
         mounts = Mounts(server)
@@ -423,6 +422,8 @@ class Parts:
             service.disconnect(id)
         await self.http.disconnect_user(id)
         await self.end_upstream_sessions(id)
+        if self.access.authorize:
+            await self.for_people.approvals.end_requests_of(id)
 
     async def wait_for_calls(self) -> None:
         """Wait until the calls, reads and prompts that are running now have ended."""

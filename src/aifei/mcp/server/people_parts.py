@@ -132,7 +132,6 @@ class PeopleParts:
             self._server.observer,
             self._server.rights,
             self._server.catalog,
-            approve=lambda: self._server.options.get("approve"),
             account_url=lambda *asked: account_url(self.people, *asked) if self._server.access.authorize else None,
             on_approval=lambda: self._server.options.get("on_approval"),
         )

@@ -6,7 +6,7 @@ from urllib.parse import urljoin, urlsplit
 
 from .... import wire
 from ....concurrency.room import wait_for_room
-from ....redaction import Secrets, credentials_among
+from ....redaction import Secrets, credentials_among, credentials_in_own_header
 from ....web import BodyTooLarge, Cookies, HttpClient, HttpError, Post, Response
 from ...protocol import messages
 from ...protocol.errors import RpcError, TransportError, explained
@@ -58,6 +58,8 @@ class HttpPeer:
             signed = proof = await self._prove(awaited, challenges > 0) if auth else {}
             if auth:
                 signed = lowered(sign(method, target, proof) if (sign := getattr(auth, "sign", None)) else proof)
+                if self.secrets is not None:  # What a login gives is a credential under any name.
+                    self.secrets.add(it for header in proof.items() for it in credentials_in_own_header(*header, ()))
             sent = {**given, **signed, **own, **headers} if given or signed or own else headers
             self._before_sending(data, sent, (*given.items(), *signed.items(), *own.items()))
             try:

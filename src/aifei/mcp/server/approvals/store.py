@@ -118,6 +118,10 @@ class ApprovalStore:
         ids = [id for id, it in found if scopes is None or it.user == user or (it.scopes and {*it.scopes} <= {*scopes})]
         return [request for id in ids if (request := await self.undecided(id))]
 
+    async def open_ids(self, user: str) -> list[str]:
+        """Return the ids of a user's requests that have been neither used nor ended."""
+        return [id for id, it in (await self._open_requests()).items() if it.user == user]
+
     async def decide(self, id: str, decision: Decision) -> bool:
         """Record a decision, and tell whether it is the first one, which alone counts."""
         fields = {"value": msgspec.json.encode(decision)}

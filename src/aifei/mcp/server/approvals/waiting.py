@@ -27,7 +27,6 @@ from ..core.lifecycle import Loop, Service
 from ..core.methods import Handler
 from ..core.observer import Observer, display_name
 from ..core.rights import Rights
-from ..policy.approval import approver_scopes
 from ..state.cluster import token
 from .showing import as_lines, read_arguments, visible, without_fixed_secrets
 from .store import ApprovalRequest, ApprovalStore, Decision, has_expired
@@ -42,8 +41,7 @@ class ApprovingServer:
     """The parts of a server that approvals use.
 
     `account_url` gives the address of /account for a request, or None if the server has no users. It is told whether
-    the address is for somebody other than that request's sender. `approve` and `on_approval` give those options as
-    they are now.
+    the address is for somebody other than that request's sender. `on_approval` gives that option as it is now.
     """
 
     name: str
@@ -52,7 +50,6 @@ class ApprovingServer:
     rights: Rights
     catalog: Catalog
     account_url: Callable[[Request | None, bool], str | None]
-    approve: Callable[[], bool | str | None]
     on_approval: Callable[[], Callable[[ApprovalRequest], Any] | None]
 
 
@@ -104,16 +101,16 @@ class Approvals(Service):
         return run
 
     async def _judge_again(self, entry: Entry, call: _Call, exchange: Exchange) -> None:
-        """Raise `ToolError` if the user's claims or a reload have changed what may run, or who has to approve it."""
-        server = self._server
-        found = await server.catalog.part_for(exchange.source).find(entry.listing.capability, entry.name, exchange)
-        present = found[0] if found else entry
+        """Raise `ToolError` if the user's claims or a reload have changed what may run."""
+        catalog, kind = self._server.catalog.part_for(exchange.source), entry.listing.capability
+        found = await catalog.find(kind, entry.name, exchange)
+        if not (offered := [found[0]] if found else await catalog.unlisted(kind, entry.name, exchange)):
+            raise ToolError(f"{call.tool} is no longer served. It did not run.")
+        if (present := offered[0]).error:  # A new lock may hold it back.
+            raise present.error
         if any(self._describe(it, call.scopes, exchange) != call for it in (entry, present)):
             exchange.record.reason = "not_approved"
             raise ToolError(f"The arguments of {call.tool} have changed since they were approved. It did not run.")
-        if not call.scopes.issuperset(approver_scopes(present, server.approve()) or ()):
-            exchange.record.reason = "not_approved"
-            raise ToolError(f"{call.tool} now needs another approver (approve). It did not run. Repeat the call.")
 
     def _describe(self, entry: Entry, scopes: frozenset[str], exchange: Exchange) -> _Call:
         params = exchange.params
@@ -219,6 +216,13 @@ class Approvals(Service):
             if id == request.id:
                 concurrency.settle(woken)
         return True
+
+    async def end_requests_of(self, user: str) -> None:
+        """End the requests of a user whose access has ended, also those that are approved and not yet used."""
+        with contextlib.suppress(RpcError):  # Without its store nothing can be approved either.
+            for id in await self.store.open_ids(user):
+                await self.store.decide(id, Decision(False, None))
+                await self.store.use(id)
 
     def drain(self) -> None:
         """End the calls that wait, since no decision could reach this worker in time."""

@@ -62,6 +62,7 @@ class Entry:
     unknown_fields: Mapping[str, Any] = MappingProxyType({})  # What an upstream lists that our types lack.
     handler: Handler | None = None  # This entry inside its server's policies, once it has been called.
     policies: object = None  # The list of policies that `handler` was made with.
+    error: Exception | None = None  # It is set if this only stands for an entry that cannot be used, and says why.
     fixed_names: frozenset[str] = frozenset()  # The arguments that an override sets.
     is_overridable = True  # Whether the server's `overrides` are still to be applied to it.
     overridden: "tuple[object, Entry | None] | None" = None  # Those overrides, and what they have made of it.

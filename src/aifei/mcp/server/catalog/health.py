@@ -3,8 +3,6 @@
 import datetime
 from collections.abc import Iterable
 
-from ....redaction import without_link_secrets
-
 _LONGEST_ERROR = 1000
 
 
@@ -18,6 +16,8 @@ class Health:
 
     def note_error(self, error: object) -> None:
         """Keep an error that does not show that the upstream is down, such as one slow call."""
+        from ....redaction import without_link_secrets
+
         self.last_error = without_link_secrets(str(error))[:_LONGEST_ERROR]
         self.last_error_at = datetime.datetime.now(datetime.UTC)
 

@@ -203,6 +203,7 @@ class Owner:
 
     Once a second user has used the connection, such a message could be anyone's, and it goes to nobody. `version`
     gives the upstream's revision, and `passes` tells whether an extension's notification may be passed on.
+    `redacted` blanks the patterns of the mount and the server in a message's parameters.
     """
 
     log_level = None
@@ -210,9 +211,15 @@ class Owner:
     mirrored_headers: Mapping[str, str] = MappingProxyType({})
 
     def __init__(
-        self, open: OpenReporter, version: Callable[[], str], passes: Callable[[str], bool], *, declares_roots: bool
+        self,
+        open: OpenReporter,
+        version: Callable[[], str],
+        passes: Callable[[str], bool],
+        redacted: Callable[[dict[str, Any]], dict[str, Any]],
+        *,
+        declares_roots: bool,
     ) -> None:
-        self.version, self.passes, self._open = version, passes, open
+        self.version, self.passes, self._open, self._redacted = version, passes, open, redacted
         self.client_capabilities = _DECLARED | ({"roots": {"listChanged": True}} if declares_roots else {})
         self.calls: dict[RelayedCall, None] = {}
         self.roots = GivenRoots()
@@ -274,7 +281,7 @@ class Owner:
         for caller in reversed(self.calls):
             if caller.log_level is not None and caller.exchange.live.state.task:
                 return await caller.log(level, data, logger=logger, meta=meta)
-        params = types.log_params(level, data, logger) | ({"_meta": meta} if meta else {})
+        params = self._redacted(types.log_params(level, data, logger) | ({"_meta": meta} if meta else {}))
         for session in self._listening():
             if session.listener and types.SEVERITY[level] >= types.SEVERITY[session.log_level]:
                 session.listener.push(messages.notification(types.LOG, params))
@@ -293,7 +300,7 @@ class Owner:
         """Pass an extension's notification to the user's latest running call, or else to their standing streams."""
         if self._mixed or not self.passes(method):
             return
-        data = messages.notification(method, params or None)
+        data = messages.notification(method, self._redacted(params) or None)
         for caller in reversed(self.calls):
             if (live := caller.exchange.live).state.task and live.channel.open and not live.state.muted:
                 spawn(live.channel.emit(data))
@@ -321,7 +328,7 @@ class Owner:
             caller = RelayedCall(exchange, declared, None, False, self._open, self)
             if needed in caller.client_capabilities:
                 try:
-                    return await self._ask(caller, method, params)
+                    return await self._ask(caller, method, self._redacted(params))
                 finally:
                     caller.end()
         problem = f"The gateway has no caller now that has declared the client capability `{needed}`."

@@ -42,6 +42,7 @@ class UpstreamSettings(Struct):
     label: Callable[[], str]
     open_reporter: OpenReporter
     passes: Callable[[str], bool]
+    redacted: Callable[[dict[str, Any]], dict[str, Any]]
     declares_roots: bool
     offers: Offers
 
@@ -65,7 +66,11 @@ class Connection:
     ) -> None:
         self.offer, self.user, self.credentials = offer, user, credentials or {}
         self.owner = Owner(
-            endpoint.open_reporter, lambda: self.version, endpoint.passes, declares_roots=endpoint.declares_roots
+            endpoint.open_reporter,
+            lambda: self.version,
+            endpoint.passes,
+            endpoint.redacted,
+            declares_roots=endpoint.declares_roots,
         )
         self.client = endpoint.upstream.sibling(self.owner, self._hear, endpoint.name(), **self.credentials)
         self.hints: dict[types.Listing, dict[str, Any]] = {}

@@ -145,6 +145,7 @@ class Refusing(Entry):
     """Stands for an entry of an upstream that cannot be asked, so that the caller learns why."""
 
     takes_context = is_overridable = False
+    error: Exception
 
     def __init__(self, kind: str, name: str, rules: SourceRules, error: Exception) -> None:
         self.listing = next(listing for listing in types.LISTINGS if listing.capability == kind)

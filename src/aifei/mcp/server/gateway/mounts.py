@@ -33,7 +33,7 @@ from .options import Mount
 from .page_calls import PageCalls
 from .remote import RemoteSource
 from .skills import RelayedSkills
-from .source import GatewayContext, MountedSource
+from .source import BlankerWith, GatewayContext, MountedSource
 from .workers import Workers
 
 
@@ -60,6 +60,7 @@ class MountingServer(NamedTuple):
     gateways: Callable[[], Iterable["Mounts"]]
     inherited: Callable[[Exchange], Inherited]
     limited: Policy
+    blanker_with: BlankerWith
     own_skills: Callable[[], list[Method]]
 
 
@@ -78,6 +79,7 @@ class Mounts(Service):
             server.lifecycle,
             self._tell_everywhere,
             GivenLinks(cluster),
+            server.blanker_with,
         )
         self._gateway = gateway
         self._around = Outer(server.notifier, server.has_search, server.inherited, self._audience)

@@ -82,7 +82,9 @@ class RemoteSource(MountedSource):
         self._retiring: asyncio.Task[None] | None = None  # It is set once the mount has been taken out.
         declares_roots = self._roots is not False and not self._is_shared
         names = lambda: self.upstream or "", lambda: self.label
-        endpoint = UpstreamSettings(upstream, *names, self.contexts.open, self.passes, declares_roots, self._offers)
+        endpoint = UpstreamSettings(
+            upstream, *names, self.contexts.open, self.passes, self._redacted, declares_roots, self._offers
+        )
         outside = Outside(self._common_fetched, self._own_fetched, self._offer_elsewhere, self._keep_holding)
         self._isolation: Isolation
         if mount.hooks:
@@ -90,6 +92,10 @@ class RemoteSource(MountedSource):
             self._isolation = CredentialPerUser(endpoint, gateway.limits, outside, hooks)
         else:
             self._isolation = (Shared if self._is_shared else SessionPerUser)(endpoint, gateway.limits, outside)
+
+    def _redacted(self, params: dict[str, Any]) -> dict[str, Any]:
+        blanker = self._gateway.blanker_with(self.rules.shared.settings.get("redact"))
+        return blanker.in_value(params) if blanker else params
 
     async def _keep_holding(self, user: str | None) -> None:
         await self._workers.renew(self.key, user)

@@ -2,12 +2,13 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from msgspec import structs
 
 from ....concurrency import running_loop
+from ....redaction import Blanker
 from ...protocol import apps, types
 from ...protocol.errors import RpcError, ToolError
 from ...protocol.scripts import runs_scripts
@@ -33,6 +34,9 @@ from .links import GivenLinks
 from .offer import Offer
 from .options import Mount
 
+BlankerWith = Callable[[Collection[str] | None], Blanker | None]
+"""Gives what blanks the server's present patterns and these, or None if there are none."""
+
 SEARCH_TOOLS = {"search_tools", "call_tool", "call_read_only_tool"}
 OWN_FAMILIES = frozenset(
     {*types.KINDS, "completion", "logging", "notifications", "server", "skills", "subscriptions", "tasks"}
@@ -55,8 +59,9 @@ class GatewayContext:
         lifecycle: Lifecycle,
         tell: Callable[[str | None, str], None],
         links: GivenLinks,
+        blanker_with: BlankerWith,
     ) -> None:
-        self.links = links
+        self.links, self.blanker_with = links, blanker_with
         self.at_home = lifecycle.at_home
         self.name, self.catalog, self.contexts, self.limits, self.tell = name, catalog, contexts, limits, tell
         self.uris = UriIndex(catalog, _resources_of)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ...protocol import types
 from ...protocol.errors import ToolError
-from ..catalog.entry import Entry
+from ..catalog.entry import Entry, Policy
 from ..core.exchange import Exchange, Result
 from ..core.methods import Handler
 
@@ -30,21 +30,32 @@ def approver_scopes(entry: Entry, overall: bool | str | None) -> frozenset[str] 
     return scopes
 
 
-def unless_tightened(
-    scopes: frozenset[str], needed_now: Callable[[Exchange], frozenset[str] | None], rest: Handler
-) -> Handler:
-    """Wrap the run of an approved call, which ends if a reload has asked for more than `scopes` while it waited."""
+class Approval:
+    """The policy that asks, together with the policies inside it, which a call meets once its wait is over.
 
-    async def run(exchange: Exchange) -> Result:
-        if not scopes.issuperset(needed_now(exchange) or ()):
-            exchange.record.reason = "not_approved"
-            raise ToolError("This call now needs another approver (approve). It did not run. Repeat the call.")
-        return await rest(exchange)
+    It outlasts a reload, which sets `overall` and `inner`. `served_now` gives an entry under the present rules.
+    """
 
-    return run
+    def __init__(self, guard: Guard, served_now: Callable[[Entry, Exchange], Entry | None]) -> None:
+        self._guard, self._served_now = guard, served_now
+        self.overall: bool | str | None = None
+        self.inner: list[Policy] = []  # The outermost comes first.
 
+    def __call__(self, entry: Entry, run: Handler) -> Handler:
+        """Wrap the run of an entry. An approved call gets the policies of that moment, not those before its wait."""
+        if (scopes := approver_scopes(entry, self.overall)) is None:
+            return self._limited(entry, run)
 
-def require_approval(overall: bool | str | None, guard: Guard, entry: Entry, rest: Handler) -> Handler:
-    """Wrap the run of an entry that needs approval."""
-    scopes = approver_scopes(entry, overall)
-    return rest if scopes is None else guard(entry, scopes, rest)
+        async def run_approved(exchange: Exchange) -> Result:
+            present = self._served_now(entry, exchange) or entry
+            if not scopes.issuperset(approver_scopes(present, self.overall) or ()):
+                exchange.record.reason = "not_approved"
+                raise ToolError("This call now needs another approver (approve). It did not run. Repeat the call.")
+            return await self._limited(present, run)(exchange)
+
+        return self._guard(entry, scopes, run_approved)
+
+    def _limited(self, entry: Entry, handler: Handler) -> Handler:
+        for policy in reversed(self.inner):
+            handler = policy(entry, handler)
+        return handler

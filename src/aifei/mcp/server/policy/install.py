@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ....concurrency import is_async
@@ -14,7 +14,7 @@ from ..core.observer import Observer
 from ..core.pipeline import Phase, Pipeline
 from ..limits import Limits
 from ..state.cluster import Cluster
-from .approval import Guard, require_approval
+from .approval import Approval
 from .concurrency import ConcurrencyLimits
 from .fetching import Fetching
 from .outcomes import Outcomes
@@ -34,18 +34,15 @@ def policies_for(
     cluster: Cluster,
     limits: Limits,
     budgets: Budgets,
-    guard: Guard,
-    earlier: Sequence[Policy] = (),
+    approval: Approval,
 ) -> list[Policy]:
     """Return the policies that limit a call, the outermost first. Each also applies the settings of single entries.
 
-    What the `earlier` policies, which these replace, have counted goes on counting.
+    Most are put inside `approval`. What those that they replace there have counted goes on counting.
     """
-    by_type: dict[type, Any] = {type(policy): policy for policy in earlier}
-    policies: list[Policy] = [RateLimits(options.get("rate_limit"), cluster, limits)]
-    # The rate bounds how often people are asked, and the wait for them is outside all other limits.
-    policies.append(functools.partial(require_approval, options.get("approve"), guard))
-    policies.append(functools.partial(redacting, options.get("redact")))
+    by_type: dict[type, Any] = {type(policy): policy for policy in approval.inner}
+    rates = RateLimits(options.get("rate_limit"), cluster, limits)
+    policies: list[Policy] = [functools.partial(redacting, options.get("redact"))]
     if "max_result" in options:
         policies.append(functools.partial(cap_results, options["max_result"]))
     # A timeout covers the wait for a turn too.
@@ -53,7 +50,9 @@ def policies_for(
         Timeouts(options.get("timeout")),
         ConcurrencyLimits(options.get("max_concurrency"), by_type.get(ConcurrencyLimits)),
     ]
-    return [*policies, by_type.get(Fetching) or Fetching(budgets, limits)]
+    policies.append(by_type.get(Fetching) or Fetching(budgets, limits))
+    approval.overall, approval.inner = options.get("approve"), policies
+    return [rates, approval]  # The rate bounds how often people are asked, and their wait is outside all other limits.
 
 
 def report_calls(pipeline: Pipeline, dispatcher: Dispatcher, observer: Observer) -> None:

@@ -20,10 +20,8 @@ if TYPE_CHECKING:
 
 def redacting(common: Collection[str] | None, entry: Entry, rest: Handler) -> Handler:
     """Wrap the run of an entry, if the server, its source or the entry itself has patterns."""
-    given = common, entry.source.settings.get("redact"), entry.settings.get("redact")
-    if not (patterns := frozenset(pattern for each in given for pattern in as_patterns(each))):
+    if (blanker := blanker_for(common, entry.source.settings.get("redact"), entry.settings.get("redact"))) is None:
         return rest
-    blanker = _blanker(patterns)
 
     async def run(exchange: Exchange) -> Result:
         try:
@@ -39,6 +37,12 @@ def redacting(common: Collection[str] | None, entry: Entry, rest: Handler) -> Ha
         return {name: value if name == "structuredContent" else msgspec.json.decode(value) for name, value in members}
 
     return run
+
+
+def blanker_for(*given: Collection[str] | None) -> "Blanker | None":
+    """Return what blanks all these values of `redact`, or None if they have no pattern."""
+    patterns = frozenset(pattern for each in given for pattern in as_patterns(each))
+    return _blanker(patterns) if patterns else None
 
 
 @functools.lru_cache(maxsize=128)
