@@ -24,7 +24,11 @@ def blocks(page):
     return BLOCK.findall(page.read_text(encoding="utf-8"))
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if any(b[0] == "python" for b in blocks(p))], ids=lambda p: p.name)
+# test_walk_throughs.py follows the pages that are named first-*.md.
+WITH_CODE = [p for p in PAGES if any(b[0] == "python" for b in blocks(p)) and not p.name.startswith("first-")]
+
+
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     """A block with a title is a file that the other blocks use."""
     program = []
@@ -81,7 +85,7 @@ def test_the_code_of_all_pages_passes_mypy(tmp_path, pytestconfig):
     assert not errors, "\n".join(errors)
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)(?:#([^)]+))?\)", BLOCK.sub("", page.read_text("utf-8"))):
         target = page.parent / path if path else page

@@ -26,7 +26,7 @@ def _show_status(result: Result) -> None:
     write(one_line(f"server: {result['server']}"))
     write(f"workers: {result['workers']:d}")
     write(f"users: {result['users']:d}, of whom {result['blocked']:d} blocked")
-    write(f"last hour: {hour['calls']:d} calls, of which {hour['errors']:d} errors")
+    write(f"calls in the last hour: {hour['calls']:d}, of which {hour['errors']:d} failed")
     upstreams = [
         (it["name"], "up" if it["up"] else "down", f"{_when(it['lastErrorAt'])} {it['lastError'] or ''}")
         for it in result["upstreams"]
