@@ -33,7 +33,7 @@ from aifei.mcp.server.openapi.fetched import FetchedApi
 from aifei.mcp.server.openapi.locked import definitions_of
 from aifei.mcp.server.server import parts_of
 from aifei.mcp.server.source_options import as_patterns
-from aifei.redaction import Secrets, credentials_among, credentials_in_command
+from aifei.redaction import SHORTEST, Secrets, credentials_among, credentials_in_command
 from aifei.spelling import suggest
 from aifei.storage import write_atomically
 
@@ -272,6 +272,7 @@ def _values_of(entry: RemoteConfig) -> Iterator[tuple[str, Any]]:
 
 
 def _blanked(new: Lock, named: Iterator[tuple[str, Any]]) -> Lock:
-    secrets = Secrets(credentials_among([*named, *os.environ.items()]))
+    # Each upstream's own short credentials are gone already. Those of another would match its words by chance.
+    secrets = Secrets(it for it in credentials_among([*named, *os.environ.items()]) if len(it) >= SHORTEST)
     upstreams = {name: without_secrets(msgspec.to_builtins(it), secrets) for name, it in new.upstreams.items()}
     return Lock(VERSION, msgspec.convert(upstreams, dict[str, Locked]), new.unlocked)
