@@ -25,12 +25,12 @@ def of_options(options: Any, *but: Any) -> list[Row]:
     return [Row([name], [option.default], option.doc) for name, option in fields.items()]
 
 
-def of_arguments(kind: type) -> list[Row]:
-    """Read the keywords of a class's constructor from the `Args:` of its docstring."""
-    section = re.search(r"^Args:\n((?: .*\n?)+)", inspect.getdoc(kind), re.MULTILINE)[1]
+def of_arguments(function: Any, *but: str) -> list[Row]:
+    """Read the parameters of a class or function from the `Args:` of its docstring, without those named in `but`."""
+    section = re.search(r"^Args:\n((?: .*\n?)+)", inspect.getdoc(function), re.MULTILINE)[1]
     meanings = dict(re.findall(r"^    (\w+): (.*(?:\n        .*)*)", section, re.MULTILINE))
-    keywords = [each for each in inspect.signature(kind).parameters.values() if each.kind is each.KEYWORD_ONLY]
-    return [Row([each.name], [each.default], meanings[each.name]) for each in keywords]
+    parameters = inspect.signature(function).parameters
+    return [Row([name], [each.default], meanings[name]) for name, each in parameters.items() if name not in but]
 
 
 def of_fields(struct: type[msgspec.Struct]) -> list[Row]:

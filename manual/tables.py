@@ -3,6 +3,7 @@
 A table stands between the lines `<!--options:NAME-->` and `<!--end-->`, where NAME is a key of `TABLES`.
 """
 
+import inspect
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ from aifei.ai import Agent, settings
 from aifei.ai.budget import LimitOptions
 from aifei.app import schema
 from aifei.app.sections import camel, fields_of
+from aifei.bridge import Provider
+from aifei.mcp import JwtAuth, Limits, OAuth, OAuthProxy, Server
 from aifei.mcp.client.options import ClientOptions
 from aifei.mcp.server import options as server
 from aifei.mcp.server import source_options as source
@@ -18,7 +21,7 @@ from manual.declarations import Row, of_arguments, of_fields, of_options
 
 PAGES = sorted((Path(__file__).parent.parent / "docs").glob("*.md"))
 MARKED = re.compile(r"^(<!--options:(\S+)-->\n).*?^(<!--end-->)$", re.DOTALL | re.MULTILINE)
-MIB = 1024 * 1024
+UNITS = {"GiB": 1024**3, "MiB": 1024**2, "days": 86400}
 
 
 class Table(NamedTuple):
@@ -52,17 +55,25 @@ def keys(section: Any) -> Table:
 
 
 TABLES = {
-    "agent": Table(of_arguments(Agent) + of_options(LimitOptions), schema.AgentConfig),
+    "agent": Table(of_arguments(Agent, "model", "limits") + of_options(LimitOptions), schema.AgentConfig),
     "agent-keys": keys(schema.AgentConfig),
     "api": options(source.ApiOptions, schema.RemoteConfig, source.SourceOptions),
     "call": Table(of_options(source.CallOptions)),
     "client": options(ClientOptions, schema.RemoteConfig),
     "entry-keys": keys(schema.RemoteConfig),
+    "jwt": Table(of_arguments(JwtAuth)),
+    "limits": Table(of_fields(Limits), columns="What it bounds | What happens past it"),
     "login-keys": keys(schema.LoginConfig),
+    "login-proxy": Table(
+        of_arguments(OAuthProxy, "provider", "client_id", "client_secret", "allow", "tenant", "issuer")
+    ),
     "model": Table(of_options(settings.ChatOptions) + of_options(settings.EmbeddingOptions, settings.ModelOptions)),
     "mount": options(source.MountOptions, schema.RemoteConfig, source.CallOptions),
+    "oauth": Table(of_arguments(OAuth, "browser")),
     "override": Table(of_options(source.OverrideOptions, source.CallOptions, source.AccessOptions)),
     "policy": options(server.PolicyOptions, schema.ServerConfig, source.CallOptions),
+    "provider": Table(of_arguments(Provider, "client")),
+    "run-http": Table(of_arguments(Server.run_http, "self")),
     "server": options(server.ServerOptions, schema.ServerConfig, server.PolicyOptions),
     "server-keys": keys(schema.ServerConfig),
     "tool": Table(of_options(server.ToolOptions, source.CallOptions)),
@@ -79,13 +90,18 @@ def label(table: Table, name: str) -> str:
 
 def shown(default: Any) -> str:
     """Return a default as the manual writes it. One that means "none" or "off" is left out, and so is a list."""
+    if default is inspect.Parameter.empty:
+        return "required"
     if default is True:
         return "true"
     if isinstance(default, str):
         return default and f"`{default}`"
     if default is False or not isinstance(default, int | float):
         return ""
-    return f"{default // MIB} MiB" if default and default % MIB == 0 else f"{default:,}"
+    for unit, size in UNITS.items():
+        if default and default % size == 0:
+            return f"{default // size} {unit}"
+    return f"{default:,}" if default > 9999 else str(default)
 
 
 def render(table: Table) -> str:
@@ -94,7 +110,8 @@ def render(table: Table) -> str:
     for row in table.rows:
         defaults = [shown(default) or "none" for default in row.defaults] if any(map(shown, row.defaults)) else []
         names = ", ".join(label(table, name) for name in row.names)
-        lines.append([names, ", ".join(defaults), " ".join(row.meaning.split())])
+        meaning = " ".join(row.meaning.split()).replace(". Past it: ", " | ")  # `Limits` has a further column.
+        lines.append([names, ", ".join(defaults), meaning])
     if table.keys_only or not any(default for _, default, _ in lines[1:]):
         lines = [[names, meaning] for names, _, meaning in lines]
     head, *body = ("|" + "".join(f" {cell} |" if cell else " |" for cell in cells) for cells in lines)

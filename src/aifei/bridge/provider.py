@@ -62,11 +62,12 @@ class Provider:
 
     Args:
         name: Labels failures, and tells apart two tools of one name. By default it is the prefix or the server's name.
-        allow: The names or globs of the tools to offer, with or without the prefix (or else `name`). None is all.
+        allow: Names or globs of the tools to offer and call, with or without the prefix (or else `name`). None is all,
+            and `[]` none. A rule that matches no tool is logged once.
         deny: Those to leave out. It wins over `allow`.
-        prefix: Each tool is named `prefix_name`.
-        cache_ttl: The seconds to keep a user's list.
-        headers: A function, plain or async, from a prompt's `attrs` to the HTTP headers of the requests made for it.
+        prefix: Tools are named `prefix_name`. A character of it outside `A-Za-z0-9_.-` becomes `_`.
+        cache_ttl: The seconds to keep a user's list. 0 turns the cache off.
+        headers: A plain or async function from a prompt's `attrs` to HTTP headers.
     """
 
     def __init__(

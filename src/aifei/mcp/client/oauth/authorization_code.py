@@ -24,15 +24,17 @@ class OAuth(PersonAuth):
         browser: What happens when there is no login. False: the call raises `LoginRequired`. True: the system's
             browser opens. "paste": the person is asked on the terminal. A function is given the page's URL; it may
             return the address that the browser ended at, or else that is awaited on loopback.
-        scopes: What to ask for, besides the scopes in the server's challenge.
-        client_id: A client that is registered with the issuer. Without one, `client_metadata_url` is used if the
-            issuer takes such, and otherwise a client registers by itself as `client_name`.
-        client_secret: That client's secret. A login fails unless `issuer` says where it may go.
-        issuer: The only authorization server to use.
-        provider: A vendor whose known departures from the standards are allowed, such as "entra" or "cognito".
+        scopes: What to ask for, besides those in the server's challenge. By default, those that the server names.
+        client_id: A client that you registered with the issuer.
+        client_secret: Its secret. Without `issuer`, the login is refused, and the error names the server's issuer.
+        issuer: The only authorization server to use. By default, the first that the server names.
+        provider: "entra" or "cognito", to allow their [known departures](authorization.md#entra-and-cognito).
         dpop: Bind tokens to a key even if the server does not require it.
-        redirect_uri: Where the browser comes back to. By default, a free port on loopback.
-        store: Where logins are kept. By default, in files.
+        client_metadata_url: Your client ID metadata document, which is used if the issuer takes those.
+        client_name: The name under which a client with neither an id nor a document registers.
+        redirect_uri: For an issuer that needs an exact match. By default `http://127.0.0.1:PORT/callback`, on a free
+            port.
+        store: Where logins are kept. By default, a `FileTokenStore()`.
         login_timeout: The seconds that a person has.
 
     Raises:

@@ -20,20 +20,20 @@ class JwtAuth(BearerAuth):
     """Admits requests whose bearer token was signed by `issuer` for `audience`, and has not expired.
 
     Args:
-        issuer: The authorization server's URL.
+        issuer: What a token's `iss` must be.
         audience: What a token's `aud` must name.
         resource: The URL at which clients reach this server, if that is not `audience`.
-        provider: A vendor whose tokens depart from the standards, such as "entra" or "cognito".
+        provider: "entra" or "cognito", whose tokens [depart from the standards](authorization.md#entra-and-cognito).
         tenants: With an Entra issuer that serves all tenants, the ids of those to admit, or `["*"]`.
-        jwks_url: Where the issuer's keys are. By default its metadata says.
+        jwks_url: Where the issuer's keys are. By default its metadata says. A key that cannot be used is skipped.
         required_scopes: Scopes that every token must have.
-        scopes_supported: Further scopes that clients are told to ask for.
-        implies: Maps a broad scope to those that it includes.
+        scopes_supported: Further scopes that clients are told to ask for. They are not enforced.
+        implies: Scopes that include others, such as `{"admin": ["read", "write"]}`.
         groups: Maps a group or a role that a token names to the scopes that it grants.
         leeway: The seconds by which clocks may differ.
-        keys_ttl: The seconds until the keys are fetched again.
+        keys_ttl: Seconds until keys are fetched again. An unknown key fetches them at once, at most every 5 seconds.
         keys_grace: The seconds for which old keys still serve while the issuer is down.
-        cache_size: How many checked tokens are remembered.
+        cache_size: Tokens that are remembered as checked, until they expire or the keys change.
 
     Raises:
         ValueError: If a setting would admit more than is meant, or a URL is plain HTTP and not on loopback.

@@ -45,16 +45,16 @@ class OAuthProxy(BearerAuth):
         provider: "github", "google", "entra", "cognito", or an OpenID issuer's URL.
         client_id: The app's id at the provider.
         client_secret: The app's secret.
-        base_url: The URL at which browsers and clients reach this server, without `path`.
+        base_url: Where browsers and clients reach the server, without `path`. It is HTTPS, except on loopback.
         allow: Who may log in. Rules are "user:", "id:", "domain:", "org:" and "group:" with a value. Give a list of
             them, a mapping from each to the scopes that it grants, or a plain or async function that takes an
             `Account` and returns a `User`, True or None. It is asked again at each refresh.
         tenant: For Entra, the tenant's id or domain, or "organizations".
         issuer: The provider's URL, where it is not the usual one, as for Cognito or GitHub Enterprise.
         path: The path of the MCP endpoint.
-        scopes: The scopes of everyone who is admitted without a `User`. Clients are told to ask for them, and
-            a function can grant no others.
-        provider_scopes: What else to ask the provider for, because tools use its token.
+        scopes: Scopes for everyone whom a rule, or True, admits. A function can grant no others. A client may ask for
+            fewer of these and of a mapping's.
+        provider_scopes: What to ask the provider for, besides what `allow` needs.
         store: A file's path or a Redis URL. By default, the server's Redis or else a file in the user's folder.
         secret: Encrypts tokens and stored logins. By default `client_secret` does, so a new one logs everyone out.
         token_ttl: The seconds that an access token lasts.
@@ -63,7 +63,8 @@ class OAuthProxy(BearerAuth):
         max_registrations: How many registrations that nobody has logged in with are kept.
         redirect_schemes: The schemes of apps, such as "cursor", that may get codes besides HTTPS and loopback.
         client_documents: Whether a client may name its client ID document, which this server then has to fetch.
-        clients: Clients that need not register, by id. Each has `redirect_uris`, and may have a `name` and a `secret`.
+        clients: Those that [need not register](login-proxy.md#clients), by id, with `redirect_uris`, `name` and
+            `secret`.
 
     Raises:
         ValueError: If a setting is missing or unsafe.
