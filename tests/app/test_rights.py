@@ -96,6 +96,16 @@ async def test_a_child_ends_with_its_users_right(change, depth):
         assert int((await ada.call_tool("pid")).text) == adas
 
 
+async def test_an_authorize_whose_last_token_is_gone_admits_nobody():
+    tokens = Tokens(a=User("ada"))
+    Path("app.yml").write_text(json.dumps({"ai": {"mcp": {"server": {"name": "s"}}}}))
+    async with serving(Server("s", authorize=tokens).asgi()) as url:
+        tokens.clear()  # As a dict, it is now false.
+        await assert_refused(url, "a")
+    async with App.load(authorize=tokens) as app, serving(app.asgi()) as url:
+        await assert_refused(url, "a")
+
+
 async def test_a_call_outlives_its_token_and_a_failing_check_but_not_a_revocation():
     tokens = Tokens(a=User("ada"), b=User("bob"), c=User("cy", claims={"exp": time.time() + 600}))
     server, started, done, heard = Server("s", authorize=tokens), [], asyncio.Event(), []

@@ -81,7 +81,7 @@ class Gateway:
         if entry.auth:  # Only a server that is running goes on without its token.
             entry.auth.require_variables()
         self.served.authorize = make_guard(self.first, entry.auth) if entry.auth else None
-        if guard := self.served.authorize or self._given_guard:
+        if (guard := self.served.authorize if entry.auth else self._given_guard) is not None:
             self.server.deployment["authorize"] = guard
             self._inside.access.replace(guard)
         with entry.blamed():

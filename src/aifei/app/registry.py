@@ -88,7 +88,7 @@ class App:
         for name, embedder in config.embedding.models.items():
             if not (embedder.problem or embedder.may_lack_url):
                 parts.embedding(name)
-        if self._authorize and config.mcp.server and config.mcp.server.auth:
+        if self._authorize is not None and config.mcp.server and config.mcp.server.auth:
             raise config.mcp.server.error("auth", "cannot be used together with authorize=")
         return parts
 

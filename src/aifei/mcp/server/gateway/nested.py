@@ -128,7 +128,7 @@ class NestedSource(MountedSource):
         inner = self._inner
         if (
             inner.catalog.visible
-            or inner.access.authorize
+            or inner.access.authorize is not None
             or (name is None and (inner.has_search or self._has_middleware))
         ):
             return False
@@ -207,7 +207,7 @@ class NestedSource(MountedSource):
             exchange.selection or exchange.only_reads
         ):  # The gateway has judged these, by the names and hints that it lists.
             exchange = replace(exchange, selection=None, only_reads=False)
-        if access.authorize and exchange.request and (user := await access.identify(exchange.request)):
+        if access.authorize is not None and exchange.request and (user := await access.identify(exchange.request)):
             return replace(exchange, user=user, source=None)
         return exchange if exchange.source is None else replace(exchange, source=None)
 

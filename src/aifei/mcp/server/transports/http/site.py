@@ -90,7 +90,7 @@ class Site:
                 return
             if cors := access.check_site(request):
                 reply.headers = cors
-            if authorize := access.authorize:
+            if (authorize := access.authorize) is not None:
                 request.user = await access.identify(request)
             if (endpoint := target.get(request.method)) is None:
                 raise _not_allowed(target)
@@ -130,7 +130,7 @@ class Site:
     async def _admit_again(self, reply: HttpReply) -> Callable[[Request], Any] | None:
         """Ask the present `authorize` about a request, and return that `authorize`."""
         authorize = self._access.authorize
-        reply.request.user = await self._access.identify(reply.request) if authorize else None
+        reply.request.user = await self._access.identify(reply.request) if authorize is not None else None
         return authorize
 
     async def _serve_other(self, target: Target, reply: HttpReply) -> None:
