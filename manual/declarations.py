@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import itertools
 import re
 from typing import Any, NamedTuple
 
@@ -19,10 +20,14 @@ class Row(NamedTuple):
 
 
 def of_options(options: Any, *but: Any) -> list[Row]:
-    """Read a `TypedDict` of `Option`s, without the fields that it has from the sets in `but`."""
+    """Read a `TypedDict` of `Option`s, without the fields that it has from the sets in `but`.
+
+    Fields that stand together and have the same `Option` share a row.
+    """
     inherited = {name for other in but for name in declared(other)}
     fields = {name: field.option for name, field in declared(options).items() if name not in inherited}
-    return [Row([name], [option.default], option.doc) for name, option in fields.items()]
+    groups = [(option, list(names)) for option, names in itertools.groupby(fields, fields.get)]
+    return [Row(names, [option.default] * len(names), option.doc) for option, names in groups]
 
 
 def of_arguments(function: Any, *but: str) -> list[Row]:

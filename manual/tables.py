@@ -104,16 +104,21 @@ def shown(default: Any) -> str:
     return f"{default:,}" if default > 9999 else str(default)
 
 
+def defaults_of(table: Table, row: Row) -> str:
+    """Return the defaults of a row's options. A key's default is part of its meaning."""
+    defaults = [] if table.keys_only else list(map(shown, row.defaults))
+    return ", ".join(default or "none" for default in defaults) if any(defaults) else ""
+
+
 def render(table: Table) -> str:
-    """Return a table as Markdown. Defaults get a column where there are some. Those of keys are in their meanings."""
-    lines = [["Key" if table.keys_only else "Option", "Default", table.columns]]
+    """Return a table as Markdown. Defaults have a column if most rows have one, and else follow the meaning."""
+    has_column = sum(bool(defaults_of(table, row)) for row in table.rows) > len(table.rows) / 2
+    lines = [["Key" if table.keys_only else "Option", *["Default"] * has_column, table.columns]]
     for row in table.rows:
-        defaults = [shown(default) or "none" for default in row.defaults] if any(map(shown, row.defaults)) else []
-        names = ", ".join(label(table, name) for name in row.names)
+        names, default = ", ".join(label(table, name) for name in row.names), defaults_of(table, row)
         meaning = " ".join(row.meaning.split()).replace(". Past it: ", " | ")  # `Limits` has a further column.
-        lines.append([names, ", ".join(defaults), meaning])
-    if table.keys_only or not any(default for _, default, _ in lines[1:]):
-        lines = [[names, meaning] for names, _, meaning in lines]
+        note = "Required." if default == "required" else default and f"Default: {default}."
+        lines.append([names, default, meaning] if has_column else [names, f"{meaning} {note}".strip()])
     head, *body = ("|" + "".join(f" {cell} |" if cell else " |" for cell in cells) for cells in lines)
     return "\n".join([head, "|---" * (head.count("|") - 1) + "|", *body])
 

@@ -4,6 +4,7 @@ import pytest
 
 from aifei.app import schema
 from aifei.app.sections import fields_of
+from aifei.mcp import Limits
 from manual.tables import MARKED, PAGES, TABLES, filled
 
 
@@ -23,3 +24,7 @@ def test_each_key_of_a_section_is_in_a_table(section):
     shown = {table.key_of(name) for table in tables for row in table.rows for name in row.names}
     shown |= {table.key_of(row.names[0]) for table in tables if table.taken for row in TABLES["call"].rows}
     assert set(fields_of(section)) - shown == set()
+
+
+def test_each_limit_is_in_its_table():
+    assert [name for row in TABLES["limits"].rows for name in row.names] == list(Limits.__struct_fields__)

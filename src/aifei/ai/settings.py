@@ -10,6 +10,8 @@ from .supplied import CONNECTION_OPTIONS, SuppliedEndpoint, is_pydantic_ai_model
 if TYPE_CHECKING:
     from pydantic_ai.models import Model as PydanticAIModel
 
+_SAMPLING = Option("Passed on to the vendor.")
+
 
 class BodyOptions(TypedDict, total=False):
     """What the requests of chat and embedding models both take."""
@@ -25,11 +27,11 @@ class BodyOptions(TypedDict, total=False):
 class SamplingOptions(BodyOptions, total=False):
     """How to generate. Give them to a `ChatModel`, or to one request. The defaults are the vendor's."""
 
-    max_tokens: Annotated[int, Option("The most tokens of an answer.")]
-    temperature: Annotated[float, Option("The randomness of sampling.")]
-    top_p: Annotated[float, Option("Nucleus sampling.")]
-    seed: Annotated[int, Option("Makes answers repeatable, where the vendor can.")]
-    stop_sequences: Annotated[list[str], Option("Texts at which an answer ends.")]
+    max_tokens: Annotated[int, _SAMPLING]
+    temperature: Annotated[float, _SAMPLING]
+    top_p: Annotated[float, _SAMPLING]
+    seed: Annotated[int, _SAMPLING]
+    stop_sequences: Annotated[list[str], _SAMPLING]
     thinking: Annotated[
         bool | Literal["minimal", "low", "medium", "high", "xhigh", "max"],
         Option(

@@ -11,6 +11,8 @@ from ..protocol.versions import SUPPORTED_VERSIONS
 
 RootLike = types.Root | str | os.PathLike[str]
 
+_CHANGED = Option("Is called when that list changes, with the new one if it takes an argument.")
+
 
 class CallbackOptions(TypedDict, total=False):
     """The callbacks that belong to one call. Each may be plain or async."""
@@ -92,11 +94,9 @@ class ClientOptions(CallbackOptions, total=False):
     on_log: Annotated[
         Callable[[types.LogMessage], Any] | None, Option("Gets each `LogMessage`, with `level`, `data` and `logger`.")
     ]
-    on_tools_changed: Annotated[
-        Callable[..., Any] | None, Option("Is called when the tools change, with the new list if it takes an argument.")
-    ]
-    on_resources_changed: Annotated[Callable[..., Any] | None, Option("The same for resources.")]
-    on_prompts_changed: Annotated[Callable[..., Any] | None, Option("The same for prompts.")]
+    on_tools_changed: Annotated[Callable[..., Any] | None, _CHANGED]
+    on_resources_changed: Annotated[Callable[..., Any] | None, _CHANGED]
+    on_prompts_changed: Annotated[Callable[..., Any] | None, _CHANGED]
     on_resource_updated: Annotated[
         Callable[[str], Any] | None, Option("Gets the URI of a subscribed resource that has changed.")
     ]

@@ -17,15 +17,19 @@ from .source_options import AccessOptions, CallOptions, Override, ToolSettings
 if TYPE_CHECKING:
     from ...search import Embedder
 
+_LISTED = Option("What its listing shows. By default, the function's name and docstring.")
+
+_HINT = Option("Hints for clients, one by one or as `ToolAnnotations`.")
+
 
 class EntryOptions(CallOptions, AccessOptions, total=False):
     """The options that tools, resources and prompts all take."""
 
-    name: Annotated[str, Option("Its name. By default, the function's.")]
-    title: Annotated[str, Option("A name for people to read.")]
-    description: Annotated[str, Option("What it does. By default, the docstring.")]
-    icons: Annotated[list[types.Icon], Option("Icons for a host to show.")]
-    meta: Annotated[dict[str, Any], Option("The `_meta` of its listing.")]
+    name: Annotated[str, _LISTED]
+    title: Annotated[str, _LISTED]
+    description: Annotated[str, _LISTED]
+    icons: Annotated[list[types.Icon], _LISTED]
+    meta: Annotated[dict[str, Any], _LISTED]
     replay: Annotated[bool, Option("It may run again from its start for each round of questions.")]
 
 
@@ -43,11 +47,11 @@ class ToolOptions(EntryOptions, ToolSettings, total=False):
     output_schema: Annotated[
         Mapping[str, Any] | str | Literal[False], Option("A JSON Schema of your own, or False for none.")
     ]
-    read_only: Annotated[bool, Option("A hint that it changes nothing.")]
-    destructive: Annotated[bool, Option("A hint that it may delete or overwrite.")]
-    idempotent: Annotated[bool, Option("A hint that a repeat changes nothing more.")]
-    open_world: Annotated[bool, Option("A hint that it reaches beyond this server.")]
-    annotations: Annotated[types.ToolAnnotations, Option("All hints at once, as `ToolAnnotations`.")]
+    read_only: Annotated[bool, _HINT]
+    destructive: Annotated[bool, _HINT]
+    idempotent: Annotated[bool, _HINT]
+    open_world: Annotated[bool, _HINT]
+    annotations: Annotated[types.ToolAnnotations, _HINT]
     ui: Annotated[str, Option("The URI of the [page](apps.md) that shows its result.")]
     app_only: Annotated[bool, Option("Tells hosts that only the server's pages may call it.")]
     task: Annotated[
