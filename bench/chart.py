@@ -19,8 +19,8 @@ def line(x1, y1, x2, y2, color, width=1):
 
 
 def chart(rows):
-    """Draw each pair of a row and its result. The scale is logarithmic, and a bar starts at a ratio of 1."""
-    bars = [(row, ratio) for row, result in rows if (ratio := lead(row, result))]
+    """Draw each row that has peers, with its result. The scale is logarithmic, and a bar starts at a ratio of 1."""
+    bars = [(row, ratio) for row, result in rows if not row.is_share and (ratio := lead(row, result))]
     least = min([1, *(ratio.low for _, ratio in bars)])
     most = max([2, *(max(ratio.high, row.goal or 1) for row, ratio in bars)])
     bottom = TOP + STEP * len(bars)

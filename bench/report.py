@@ -55,6 +55,10 @@ def goal_of(row):
     return f"{row.goal:.0%}" if row.is_share else f"{row.goal:g}x"
 
 
+def with_unit(trial, figure):
+    return figure + (trial.unit if trial.unit == "/s" else f" {trial.unit}")
+
+
 def verdict(row, ratio):
     return "**missed**" if ratio.middle < row.goal else "met" if ratio.low >= row.goal else "met, not in every round"
 
@@ -69,8 +73,7 @@ class Cells:
         if problem := result.problems.get(trial.name):
             text, note = problem.partition(":")[0], f"{trial.name} {problem.replace('`', '')}"
         else:
-            unit = trial.unit if trial.unit == "/s" else f" {trial.unit}"
-            text, note = spread(result.samples[trial.name]) + unit, result.notes.get(trial.name)
+            text, note = with_unit(trial, spread(result.samples[trial.name])), result.notes.get(trial.name)
         return f"{text} (note {self.notes.setdefault(note, len(self.notes) + 1)})" if note else text
 
     def comparison(self, row, result):
@@ -78,7 +81,8 @@ class Cells:
         others = "<br>".join(f"{trial.name} {self.figure(trial, result)}" for trial in trials)
         factor, outcome = "", "unknown"
         if ratio := lead(row, result):
-            factor = f"**{shown(row, ratio.middle)}** ({shown(row, ratio.low)}\N{EN DASH}{shown(row, ratio.high)})"
+            low = shown(row, ratio.low)[:-1]
+            factor = f"**{shown(row, ratio.middle)}** ({low}\N{EN DASH}{shown(row, ratio.high)})"
             outcome = row.goal and verdict(row, ratio)
         goal = f"{goal_of(row)}: {outcome}" if row.goal else ""
         return [row.title, self.figure(row.ours, result), others, factor, goal]

@@ -136,22 +136,23 @@ def workers(count):
 
 
 OLD = {"era": HANDSHAKE}
-BOTH, NODE, FULL = ("mcp", "fastmcp"), ("typescript",), stdio("full")
+BOTH, FAST, NODE, FULL = ("mcp", "fastmcp"), ("fastmcp",), ("typescript",), stdio("full")
 
 # fmt: off
 HEADLINE = {
     "http": http_rows(),
-    "session": [versus("`run_http`, in a session", wrk(http(**OLD)), 15)],
-    "stdio": [versus("stdio, 32 in flight", piped(stdio()), 48, beside=NODE)],
+    "session": [versus("`run_http`, in a session", wrk(http(**OLD)), 15, beside=FAST)],
+    "stdio": [versus("stdio, 32 in flight", piped(stdio()), 48, beside=FAST + NODE)],
     "start": [versus("stdio, from process start to first result", Trial(stdio(), measure=m.first_result, unit="ms"), 7,
-                     beside=NODE)],
+                     beside=FAST + NODE)],
     "client": [versus("Client over HTTP, 16 in flight", library(http()), 0.9, ["aiohttp"], BOTH)],
     "gateway": gateway_rows(),
     "company": company_rows(),
 }
 
 EXTRA = {
-    "real-work": [versus("A tool that reads Redis and calls an HTTP API", wrk(http("real"), "echo", 0, "look_up"))],
+    "real-work": [versus("A tool that reads Redis and calls an HTTP API", wrk(http("real"), "echo", 0, "look_up"),
+                         beside=FAST)],
     "api": [versus("A tool from an OpenAPI document", wrk(http("api"), "items", 10), rivals=["fastmcp"])],
     "agent": [versus("An agent's turn with 5 tools", library(stdio("tools", 5), job="agent", in_flight=1, unit="ms"), 2,
                      ["pydantic-ai"])],
