@@ -9,6 +9,7 @@ import pytest
 
 from aifei.mcp import Client, RpcError, Server, User
 from aifei.redaction import Secrets, credentials_among, credentials_in_command, without_link_secrets
+from aifei.redaction.patterns import Patterns
 from tests.gateway import echoing_upstream
 from tests.support import ROOT, serving
 
@@ -200,3 +201,25 @@ async def test_a_users_own_header_is_blanked_whatever_its_name():
         gateway.mount(Client.http(f"{url}/mcp"), headers=lambda user: own)
         for text in await all_that_is_said(gateway, "2025-11-25", "ada-lovelace"):
             assert "plain-words" not in text and "ada-lovelace" in text and "2024-01-01" in text
+
+
+@pytest.mark.parametrize("padding", range(0, 70, 3))
+def test_a_match_is_blanked_and_a_field_is_heeded_wherever_they_stand_in_a_long_result(padding):
+    key = "AKIA0123456789ABCDEF"
+
+    def result(word):
+        inner = json.dumps({"é": f"tab\t{word} C:\\", "deeper": json.dumps([f"\n{word}"])})
+        blob = base64.b64encode(word.encode()).decode()
+        return {"a": ["é/\\"] * padding, "blob": blob, "b": ["x"] * 70, "type": [*["x"] * 70, "image"], "text": inner}
+
+    data = json.dumps(result(key)).replace("AKIA", "\\u0041KIA").encode()
+    blanked, expected = json.loads(Patterns([r"\bAKIA[0-9A-Z]{16}", "image"]).in_json(data)), result("[hidden]")
+    assert json.loads(blanked.pop("text")) == json.loads(expected.pop("text"))
+    assert blanked == expected
+
+
+async def test_a_large_result_is_blanked():
+    server = Server("logs", redact=["key-[0-9]+"])
+    server.tool(lambda: {"lines": [f"é key-{number}" for number in range(10_000)]}, name="log")
+    async with Client.local(server) as client:
+        assert (await client.call_tool("log")).structured == {"lines": ["é [hidden]"] * 10_000}

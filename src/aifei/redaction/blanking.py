@@ -11,11 +11,12 @@ BLANK = "[hidden]"
 """What stands in the place of a secret."""
 
 _TOKEN = rb'(?s)("(?:[^"\\]++|\\.)*+")(\s*+:)?|-?[0-9][0-9.eE+-]*+'
+_PIECE = rb'(?s)(?:"(?:[^"\\]++|\\.)*+"(?:\s*+:)?|[^"]++){1,64}'  # Some whole tokens.
 _FIELD_NAME = rb'"[$A-Za-z_]{1,20}"'
 # The values of these fields say how to read the others.
 _KIND_FIELDS = (b'"type"', b'"role"', b'"mimeType"', b'"mode"', b'"resultType"')
 _KIND = rb'"[a-z_/]{1,16}"'
-_DEEPEST = 8  # JSON in a string that lies deeper than this is treated as plain text.
+DEEPEST = 8  # JSON in a string that lies deeper than this is treated as plain text.
 
 
 class Blanker:
@@ -37,9 +38,10 @@ class Blanker:
 
     def in_json(self, data: bytes, depth: int = 0) -> bytes:
         """Return valid JSON with its secrets blanked. If it has none, the result is equal to `data`."""
-        if not self.may_be_in(data) and b'"blob"' not in data:
+        if not self._needs_a_look(data):
             return data
         field = b""
+        passed: list[bytes] = []  # The pieces since `field` was found.
 
         def blanked(found: re.Match[bytes]) -> bytes:
             nonlocal field
@@ -55,11 +57,24 @@ class Blanker:
                 string = self._in_blob(string, depth)
             return string if self._skips(field, string) else self._in_string(string, depth)
 
-        return re.sub(_TOKEN, blanked, data)
+        def blanked_piece(found: re.Match[bytes]) -> bytes:
+            """Go through the tokens only where that may change one, which in most of a large result it does not."""
+            nonlocal field
+            if not self._needs_a_look(b"%b:%b" % (field, found[0])):
+                passed.append(found[0])
+                return found[0]
+            field = _last_field_in(passed) or field
+            passed.clear()
+            return re.sub(_TOKEN, blanked, found[0])
+
+        return re.sub(_PIECE, blanked_piece, data)
+
+    def _needs_a_look(self, data: bytes) -> bool:
+        return self.may_be_in(data) or b'"blob"' in data
 
     def in_text(self, text: str, depth: int = 0) -> str:
         """Return text with its secrets blanked. Text that is JSON, as a tool's often is, stays JSON."""
-        if depth < _DEEPEST and text.lstrip().startswith(("{", "[", '"')) and _is_json(text):
+        if depth < DEEPEST and text.lstrip().startswith(("{", "[", '"')) and _is_json(text):
             text = self.in_json(text.encode(), depth + 1).decode()
         return self._replace(text)
 
@@ -82,6 +97,11 @@ class Blanker:
         except ValueError:
             return token
         return token if (blanked := self.in_text(text, depth)) == text else b'"%s"' % base64.b64encode(blanked.encode())
+
+
+def _last_field_in(pieces: list[bytes]) -> bytes | None:
+    tokens = (token for piece in reversed(pieces) for token in reversed(re.findall(_TOKEN, piece)))
+    return next((string for string, colon in tokens if colon), None)
 
 
 def _is_json(text: str) -> bool:

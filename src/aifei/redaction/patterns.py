@@ -1,21 +1,30 @@
 """Finding users' patterns with RE2, which cannot backtrack, so that no text can make the search slow."""
 
+import json
 import re
 from collections.abc import Collection
 from typing import Any
 
 import re2  # type: ignore[import-untyped]
 
-from .blanking import BLANK, Blanker
+from .blanking import BLANK, DEEPEST, Blanker
 
 _ANCHOR = r"(?<!\[)\^|\$|\\[Az]"
 _MEDIA = rb'"[A-Za-z0-9+/\\]{200,}+=*"'
+_decode = json.JSONDecoder(strict=False).decode
 
 
 def _compiled(pattern: str) -> Any:
     options = re2.Options()
     options.log_errors, options.never_capture = False, True
     return re2.compile(pattern.encode(), options)
+
+
+def _unescaped(data: bytes) -> bytes:
+    """Undo one level of JSON's escapes in all strings at once. Raises `ValueError` for a backslash that begins none."""
+    inner = data.replace(b"\\\\", b"\\u005c").replace(b'\\"', b'"').replace(b'"', b'\\"')
+    text: str = _decode(f'"{inner.decode(errors="replace")}"')
+    return text.encode(errors="replace")
 
 
 def problem_with(pattern: str) -> str | None:
@@ -39,10 +48,19 @@ class Patterns(Blanker):
         self._is_anchored = any(re.search(_ANCHOR, pattern) for pattern in patterns)
 
     def may_be_in(self, data: bytes) -> bool:
-        """Tell quickly whether encoded JSON may hold a match. With a rarer escape or an anchor, only decoding tells."""
-        if b"\\" in data and b"\\" in (data := data.replace(b'\\"', b'"').replace(b"\\n", b"\n")):
+        """Tell quickly whether encoded JSON may hold a match, also in JSON within JSON. With an anchor, any may."""
+        if self._is_anchored:
             return True
-        return self._is_anchored or self._any.search(data) is not None
+        for _ in range(DEEPEST + 1):
+            try:
+                data = _unescaped(data) if b"\\" in data else data
+            except ValueError:
+                return True
+            if self._any.search(data) is not None:
+                return True
+            if b"\\" not in data:
+                return False
+        return True
 
     def _replace(self, text: str) -> str:
         data = text.encode(errors="replace")

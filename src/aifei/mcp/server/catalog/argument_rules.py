@@ -136,15 +136,15 @@ def _spelling(name: str) -> str:
 def _has_other_spelling(value: Any, rule: Any) -> bool:
     """Tell whether an object in a value has a key that a decoder may take for one of the properties in a rule."""
     names = {name for part in schemas_in(rule) for name in _properties_of(part)}
-    spellings, waiting = set(map(_spelling, names)), [value] if names else []
+    keys: set[str] = set()
+    waiting = [value] if names else []
     while waiting:
         if isinstance(item := waiting.pop(), dict):
-            if any(key not in names and _spelling(key) in spellings for key in item):
-                return True
+            keys.update(item)
             waiting += item.values()
         elif isinstance(item, list):
             waiting += item
-    return False
+    return not set(map(_spelling, names)).isdisjoint(map(_spelling, keys - names))
 
 
 def _filled(value: Any, call: Callable[[Any], Any]) -> Any:

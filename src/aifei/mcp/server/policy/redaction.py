@@ -1,5 +1,6 @@
 """The policy that blanks the patterns of `redact` in all that a call sends back."""
 
+import asyncio
 import functools
 from collections.abc import Collection
 from typing import TYPE_CHECKING
@@ -17,6 +18,8 @@ from ..source_options import as_patterns
 if TYPE_CHECKING:
     from ....redaction import Blanker
 
+_LARGE = 100_000  # To blank more bytes than this would keep other callers waiting.
+
 
 def redacting(common: Collection[str] | None, entry: Entry, rest: Handler) -> Handler:
     """Wrap the run of an entry, if the server, its source or the entry itself has patterns."""
@@ -31,7 +34,8 @@ def redacting(common: Collection[str] | None, entry: Entry, rest: Handler) -> Ha
             error.message, error.data = blanker.in_text(body["message"]), blanker.in_value(body.get("data"))
             raise
         data = to_json(result)
-        if (blanked := blanker.in_json(data)) == data:
+        blanked = await asyncio.to_thread(blanker.in_json, data) if len(data) > _LARGE else blanker.in_json(data)
+        if blanked == data:
             return result
         members = messages.members(blanked).items()  # Structured content stays encoded, to keep all its digits.
         return {name: value if name == "structuredContent" else msgspec.json.decode(value) for name, value in members}
