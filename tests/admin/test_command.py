@@ -87,6 +87,7 @@ async def test_a_block_ends_everything_on_each_worker_and_outlasts_a_restart(req
     lines = [json.loads(line) for line in Path("audit.jsonl").read_text().splitlines()]
     events = [(it["method"], it["user"], it["name"]) for it in lines if "block" in (it["method"] or "")]
     assert events == [("block", "root", "bob"), ("unblock", "root", "bob")]
+    assert {it["user"] for it in lines if it.get("status") == 403 and "blocked" in it["reason"]} == {"bob"}
 
 
 async def test_reports_cover_all_workers_and_a_redis_that_lost_a_block_gets_it_back(redis):  # noqa: F811

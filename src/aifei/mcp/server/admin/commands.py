@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 
 from ....concurrency import spawn
-from ...protocol.errors import FORBIDDEN, INTERNAL_ERROR, INVALID_PARAMS, McpError, RpcError
+from ...protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, McpError, RpcError
 from ..catalog.catalog import Catalog
 from ..catalog.health import Health
-from ..core.errors import MissingScopes, Refusal
+from ..core.errors import MissingScopes, UserRefusal
 from ..core.exchange import Exchange, Result
 from ..core.identity import User
 from ..core.methods import Handler, Method
@@ -103,7 +103,7 @@ class Admin:
 
     def _refuse_if_blocked(self, user: User | None) -> None:
         if user and user.id in self.blocks.blocked:
-            raise Refusal(403, FORBIDDEN, BLOCKED)
+            raise UserRefusal(user, BLOCKED)
 
     def _stage(self, method: Method, rest: Handler) -> Handler:
         """Refuse what was admitted before a block and has arrived after it, and calls from within this process."""

@@ -10,6 +10,7 @@ from ...protocol.reasons import OUTAGE_KEY, OUTAGES, CallError, Reason, reason_o
 from ...protocol.shaping import shape_error
 from ...protocol.types import TextContent
 from .exchange import CallState, Exchange, Record, Result
+from .identity import User
 from .running import running_call_id, with_call_id
 
 Headers = list[tuple[bytes, bytes]]
@@ -25,6 +26,14 @@ class Refusal(RpcError):
     def __init__(self, status: int, code: int, message: str, headers: Headers | None = None) -> None:
         super().__init__(code, message)
         self.status, self.headers = status, headers or []
+
+
+class UserRefusal(Refusal):
+    """A 403 for a user whose credential is good. The audit log names them."""
+
+    def __init__(self, user: User, message: str) -> None:
+        super().__init__(403, FORBIDDEN, message)
+        self.user = user
 
 
 class MissingScopes(RpcError):

@@ -10,7 +10,7 @@ from ....protocol import messages
 from ....protocol.errors import INVALID_REQUEST, RpcError
 from ...auth.access import Access
 from ...core.budgets import Budgets
-from ...core.errors import Refusal, drop_frames
+from ...core.errors import Refusal, UserRefusal, drop_frames
 from ...core.identity import Request
 from ...core.lifecycle import Lifecycle
 from ...limits import Limits, unavailable
@@ -121,6 +121,8 @@ class Site:
     async def _refuse(self, target: Target, reply: HttpReply, error: RpcError) -> None:
         drop_frames(error)
         status = status_of(error, reply, self._access)
+        if isinstance(error, UserRefusal):
+            reply.request.user = error.user
         self._access.report(reply.request, status, error.message)
         if isinstance(target, Found):
             await reply.finish(status, to_json({"error": error.message}))
