@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import socket
 import ssl
@@ -78,7 +79,7 @@ class Greedy(contextlib.AsyncExitStack):
     async def unread_replies(self, tool):
         """All calls are admitted before the first reply exists."""
         call = self._call(tool, size=self._size // 2, seconds=3)
-        return Counter(await asyncio.gather(*(self._status(call, 12) for _ in range(500))))
+        return Counter(await asyncio.gather(*(self._status(call) for _ in range(500))))
 
     async def uploads(self):
         start = self._call("echo", text="x" * self._size)[:-1]
@@ -96,6 +97,21 @@ class Greedy(contextlib.AsyncExitStack):
             await self._connect(records, tls=False)
         await asyncio.sleep(1)
         return Counter(begun=count)
+
+    async def audit_lines(self):
+        """Each line has the argument and the result, some 30 KB. The backlog is 32 MiB at the usual `bound`."""
+
+        async def keep_calling():
+            reader, writer = await self._connect(b"")
+            for _ in range(10 * (self._bound // 8) // 30_000 // 4):
+                writer.write(call)
+                head = await reader.readuntil(b"\r\n\r\n")
+                await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
+                statuses[head[9:12].decode()] += 1
+
+        call, statuses = self._call("echo", text="x" * 15_000), Counter()
+        await asyncio.gather(*(keep_calling() for _ in range(4)))
+        return statuses
 
     async def answers(self, tool, **arguments):
         """These replies are read, so each call has to get its result."""
@@ -134,6 +150,16 @@ async def _start_api(stack, size, folder):
     return str(file)
 
 
+@contextlib.contextmanager
+def _unwritable(file):
+    file.unlink()
+    file.mkdir()
+    try:
+        yield
+    finally:
+        file.rmdir()
+
+
 async def _beside(worker, tls, work):
     """Await `work` while another user keeps calling, each time on a new connection."""
     url, statuses = f"http{'s' if tls else ''}://127.0.0.1:{worker.port}/mcp", Counter()
@@ -154,8 +180,9 @@ async def _beside(worker, tls, work):
 async def bounds(run):
     bound = run.size(256, 16) * _MIB
     limits = {"max_uploads": bound, "max_unread": bound, "max_message": bound // 8}
+    limits["keep_alive"] = run.size(15, 4)  # A reply that waits on disk gets its status with the first comment.
     size = bound // 25
-    unread, whole = ({"200", "held"}, {"503"}), ({"whole"}, set())
+    unread, whole = ({"200"}, {"503"}), ({"whole"}, set())
 
     def answers(source):
         return lambda greedy: greedy.answers(f"{source}_export" if source else "export", size=size, seconds=3)
@@ -167,6 +194,7 @@ async def bounds(run):
         ("unfinished heads", None, Greedy.heads, {"held", "503"}, set()),
         ("answers of an API", "api", lambda greedy: greedy.answers("api_export"), *whole),
         *((f"answers of {what}", source, answers(source), *whole) for source, what in _SOURCES.items()),
+        ("audit lines that cannot be written", "audit", Greedy.audit_lines, {"200"}, set()),
         ("unfinished handshakes", None, Greedy.handshakes, {"begun"}, set()),
     ]
     async with contextlib.AsyncExitStack() as stack:
@@ -176,14 +204,18 @@ async def bounds(run):
         far = stack.enter_context(Fleet(1, shared=False)).worker(0)
         sources = {"api": await _start_api(stack, size, folder), "http": f"{far.url}/mcp", "sse": f"{far.url}/sse"}
         sources |= {"stdio": worker_command(), "mounted": None, "local": None, "app": None}
-        for tls, (what, source, fill, expected, allowed) in [(tls, case) for tls in (None, trusting) for case in cases]:
-            if fill is Greedy.handshakes and not tls:
+        setups = {None: {}} | {source: {"sources": {source: place}} for source, place in sources.items()}
+        setups["audit"] = {"audit": str(audit := folder / "audit"), "audit_details": ["arguments", "result"]}
+        for tls, (what, setup, fill, expected, allowed) in itertools.product((None, trusting), cases):
+            if (fill is Greedy.handshakes and not tls) or (run.short and tls and setup):
                 continue
-            mounted = {source: sources[source]} if source else {}
-            with Fleet(1, shared=False, memory_cap=_CAP, limits=limits, tls=tls and pem, sources=mounted) as fleet:
-                async with Greedy((worker := fleet.worker(0)).port, tls, bound) as greedy:
-                    ends, figures, is_bounded = await _beside(worker, tls, fill(greedy))
+            with Fleet(1, shared=False, memory_cap=_CAP, limits=limits, tls=tls and pem, **setups[setup]) as fleet:
+                with _unwritable(audit) if setup == "audit" else contextlib.nullcontext():
+                    async with Greedy((worker := fleet.worker(0)).port, tls, bound) as greedy:
+                        ends, figures, is_bounded = await _beside(worker, tls, fill(greedy))
+                    await asyncio.to_thread(worker.stop)
                 is_expected = expected <= ends.keys() <= expected | allowed
+                has_ended_well = worker.popen.returncode == (4 if setup == "audit" else 0) and not fleet.crashes()
                 run.check(
-                    f"{what}{', with TLS' if tls else ''}", figures, is_bounded and is_expected and not fleet.crashes()
+                    f"{what}{', with TLS' if tls else ''}", figures, is_bounded and is_expected and has_ended_well
                 )

@@ -2,8 +2,10 @@
 
 import asyncio
 import gc
+import json
 import tempfile
 import tracemalloc
+from subprocess import PIPE
 
 import psutil
 import pytest
@@ -11,7 +13,9 @@ from aiohttp import ClientSession, web
 
 from aifei.mcp import Client, Limits, RpcError, Server
 from tests.http.hosts import on_own_socket
-from tests.support import until
+from tests.mcp.wire import request
+from tests.support import ROOT, until
+from tests.workers.fleet import worker_command
 
 PART = b"x" * 65536
 
@@ -178,3 +182,17 @@ async def test_the_replies_of_a_batch_count_as_unread():
             assert [reply["id"] for reply in replies] == list(range(10))
             assert sum("result" in reply for reply in replies) == 3
             assert all("max_unread" in reply["error"]["message"] for reply in replies if "error" in reply)
+
+
+async def test_replies_that_wait_on_disk_are_sent_after_the_input_has_ended():
+    command = worker_command(limits={"max_unread": 1 << 20})
+    child = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, cwd=ROOT, limit=8 << 20)
+    for n in range(20):
+        message = request("tools/call", name="export", arguments={"size": 5 << 20}) | {"id": n}
+        child.stdin.write(json.dumps(message).encode() + b"\n")
+    child.stdin.close()
+    answered = []
+    async for line in child.stdout:
+        answered += [json.loads(line)["id"]] * (len(line) > 5 << 20)
+        await asyncio.sleep(0.05)
+    assert (sorted(answered), await child.wait()) == (list(range(20)), 0)

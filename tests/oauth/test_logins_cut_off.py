@@ -10,6 +10,7 @@ from aifei.mcp import Client, OAuthProxy, Server, UpstreamLogins
 from tests.oauth.site import Browser
 from tests.oauth.test_upstream_logins import by_token, connect, failure, link_in
 from tests.support import free_port, serving
+from tests.workers.fleet import Fleet
 
 
 async def test_a_call_that_is_cancelled_while_it_takes_a_lock_does_not_keep_it(tmp_path, url):
@@ -41,6 +42,30 @@ async def test_tokens_that_were_issued_are_sent_even_if_the_store_fails_afterwar
     assert first["status"] == 200
     second = await site.refresh(first)
     assert second["status"] == 200 and await site.status(second) == 200
+
+
+async def test_a_disk_that_fills_while_the_provider_refreshes_does_not_end_the_login(new_site, tmp_path):
+    site = await new_site(store=tmp_path / "logins.sqlite")
+    tokens = await site.log_in()
+    with closing(sqlite3.connect(tmp_path / "logins.sqlite")) as db:
+        grants = "new.key LIKE '%:grant:%'"
+        db.execute(f"CREATE TRIGGER full BEFORE INSERT ON records WHEN {grants} BEGIN SELECT RAISE(FAIL, 'full'); END")
+        assert [(await site.refresh(tokens))["status"] for _ in range(2)] == [503, 503]
+        db.execute("DROP TRIGGER full")
+    assert await site.status(await site.refresh(await site.refresh(tokens))) == 200
+
+
+async def test_a_login_outlasts_a_restart_of_the_documented_redis(new_site):
+    with Fleet(1) as fleet:
+        site = await new_site()
+        await site.start(redis=fleet.redis_url)
+        tokens = await site.log_in()
+        await asyncio.to_thread(fleet.redis.stop)
+        await asyncio.to_thread(fleet.redis.start)
+        while (renewed := await site.refresh(tokens))["status"] == 503:
+            await asyncio.sleep(0.1)
+        assert await site.status(renewed) == 200
+        await site.stack.aclose()
 
 
 async def test_a_login_that_began_for_one_url_gives_no_token_to_another(protect):

@@ -59,6 +59,11 @@ class Connection:
         unread = unanswered > _FEW and not self._budgets.replies.fits(self._session.owner)
         return unread or unanswered > self._limits.max_calls
 
+    @property
+    def is_sending(self) -> bool:
+        """Whether a finished reply is still waiting for the client to read."""
+        return self._sending > 0
+
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
         """Deliver notifications for the length of the block. Raises `RpcError` if the server takes no more clients."""

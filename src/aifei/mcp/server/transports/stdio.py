@@ -100,8 +100,9 @@ class _Stdio(asyncio.Protocol):
                 await self._lifecycle.close(min(_GRACE, self._limits.drain))
             await asyncio.wait([serving], timeout=0.5)
             self.writer.flush()
-            while piped and self.connection.open and output.get_write_buffer_size():
+            while piped and self.connection.open and (self.connection.is_sending or output.get_write_buffer_size()):
                 await asyncio.sleep(0.01)
+                self.writer.flush()
 
     @contextlib.contextmanager
     def _ending_on_sigterm(self) -> Iterator[None]:

@@ -89,6 +89,8 @@ class Grants:
     def __init__(self, vault: Vault, provider: IdentityProvider, rules: AdmissionRules, lifetimes: Lifetimes) -> None:
         self._vault, self._provider, self._rules, self._lifetimes = vault, provider, rules, lifetimes
         self.checked: LRUCache[str, tuple[User, float]] = LRUCache(_MOST_CHECKED)
+        # The provider's new tokens that the store has not taken, by the grant and the spent token that it still has.
+        self._unsaved: LRUCache[tuple[str, str], Login] = LRUCache(_MOST_CHECKED)
         self._changes = 0  # Counts the logins that this worker has changed or ended.
 
     async def begin(self, asked: Asked, login: Login, account: Account, memory: Memory) -> tuple[str, User]:
@@ -167,9 +169,11 @@ class Grants:
             if grant.provider.expired:
                 raise Refused("The provider's token has expired, and it gave no refresh token.")
             return grant, {}
-        login, response = await refresh(self._provider.with_secret(grant.provider))
-        grant = replace(grant, provider=login)
+        stored = grant.id, grant.provider.refresh_token
+        login, response = await refresh(self._provider.with_secret(self._unsaved.get(stored, grant.provider)))
+        grant, self._unsaved[stored] = replace(grant, provider=login), login
         await self._save(grant)  # The old refresh token may be spent, so this cannot wait for the steps that follow.
+        self._unsaved.pop(stored, None)
         return grant, response
 
     async def _issue(self, grant: Grant) -> tuple[Grant, dict[str, Any]]:
