@@ -246,8 +246,8 @@ class GitHub(OpenId):
             ],
             "/user/memberships/orgs": [
                 *({"state": "active", "organization": {"login": f"org{number}"}} for number in range(120)),
-                {"state": "active", "organization": {"login": "Acme"}},
-                {"state": "pending", "organization": {"login": "invited"}},
+                {"state": "active", "role": "member", "organization": {"login": "Acme"}},
+                {"state": "pending", "role": "member", "organization": {"login": "invited"}},
             ],
             "/user/teams": [{"slug": "ops", "organization": {"login": "Acme"}}],
         }
