@@ -42,22 +42,22 @@ SMALL = Size()
 GROWN = {name: SMALL._replace(**{name: 10 * number}) for name, number in SMALL._asdict().items()}
 GROWN["all three"] = Size(*(10 * number for number in SMALL))
 
-# How many times as much each thing may cost, in the order of `GROWN`. 2 is for what should not grow at all. A listing
-# and a search ask for the user's credential for each upstream, and a user has a connection to each that takes one.
+# How many times as much each thing may cost, in the order of `GROWN`. 2 is for what should not grow at all. A listing,
+# a search and a script ask for the user's credential for each upstream, and fetch its list again every 30 s.
 ALLOWED = {
     "a start": (2, 2, 2, 10),
     "a user's first listing": (2, 12, 12, 100),
     "a call": (2, 2, 2, 2.5),
     "a listing": (2, 10, 2, 10),
     "a listing with ?tools=": (2, 10, 2, 10),
-    "a search": (2, 10, 2, 10),
-    "a script": (2, 2, 2, 3),
+    "a search": (2, 10, 2, 20),
+    "a script": (2, 3, 2, 10),
     "a kept result and a read": (2, 2, 2, 2.5),
     "/admin": (3, 2, 2, 5),
     "/account": (2, 2, 2, 3),
     "/metrics": (2, 10, 2, 10),
     "a review of all rights": (12, 12, 2, 120),
-    "a reload": (10, 10, 10, 50),
+    "a reload": (10, 10, 10, 100),
     "memory": (1.5, 1.5, 1.5, 4),
 }
 

@@ -14,7 +14,7 @@ from aifei.ai import Agent, AgentError, Conversation, ModelError, Talent, event_
 from aifei.bridge import export_talent
 from aifei.mcp import Client, Server
 from aifei.search import Document
-from aifei.search.lexical import WordScores, rarities_in, weigh
+from aifei.search.lexical import WordScores, best_in, rarities_in, weigh
 from tests.ai.test_reported_replies import chunk
 from tests.ai.test_vendors import OK, Script, call, chat, chunks
 from tests.properties.test_parsers import seeded
@@ -118,8 +118,9 @@ texts = st.lists(st.sampled_from([*["list"] * 9, *["files"] * 5, "issue", *"klno
 
 
 @seeded
-@given(st.lists(texts, min_size=1, max_size=40), texts | st.text(max_size=9), st.integers(1, 8))
-def test_the_best_tools_are_those_with_the_highest_scores(descriptions, query, limit):
-    index = WordScores([weigh(Document("tool", text).fields()) for text in descriptions])
-    scores = index.of(rarities := rarities_in(query, [index]))
-    assert [score for _, score in index.best(rarities, limit)] == sorted(scores.values(), reverse=True)[:limit]
+@given(st.lists(st.lists(texts, max_size=40), max_size=4), texts | st.text(max_size=9), st.integers(1, 8))
+def test_the_best_tools_are_those_with_the_highest_scores(lists, query, limit):
+    indexes = [WordScores([weigh(Document("tool", text).fields()) for text in each]) for each in lists]
+    rarities = rarities_in(query, indexes)
+    scores = {(part, at): score for part, index in enumerate(indexes) for at, score in index.of(rarities).items()}
+    assert [scores[it] for it in best_in(indexes, rarities, limit)] == sorted(scores.values(), reverse=True)[:limit]

@@ -1,7 +1,6 @@
 """An index of tools, and the ranking of one list of them."""
 
 import asyncio
-import heapq
 import logging
 import re
 import threading
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from cachetools import LRUCache
 
 from .. import concurrency
-from .lexical import Scores, WordScores, rarities_in, weigh
+from .lexical import Scores, WordScores, best_in, rarities_in, weigh
 
 if TYPE_CHECKING:
     from .vectors import Vectors
@@ -111,9 +110,7 @@ class ToolIndex:
             if self._vectors
             else None
         )
-        if not best:
-            scored = [(score, (part, at)) for part, it in enumerate(indexes) for at, score in it.best(rarities, limit)]
-            best = [position for _, position in heapq.nlargest(limit, scored, key=lambda pair: pair[0])]
+        best = best or best_in(indexes, rarities, limit)
         name = query.strip().lower()
         named = [(part, ranking.by_name[name]) for part, ranking in enumerate(rankings) if name in ranking.by_name]
         return list(dict.fromkeys([*named, *best]))[:limit]

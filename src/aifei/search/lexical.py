@@ -43,6 +43,7 @@ class WordScores:
             damping = _SATURATION * (1 - _LENGTH_EFFECT + _LENGTH_EFFECT * lengths[position] / average)
             for term, count in counts.items():
                 self._postings[term][position] = math.ceil(_UNITS * count / (count + damping))
+        self._peaks = {term: max(posting.values()) for term, posting in self._postings.items()}
         # The holders of each common term, with the highest score first.
         self._common = {
             term: sorted(posting, key=posting.__getitem__, reverse=True)
@@ -65,22 +66,29 @@ class WordScores:
         """Return the score of each document that holds any of these terms."""
         return self._summed({term: rarity for term, rarity in rarities.items() if term in self._postings})
 
-    def best(self, rarities: Mapping[str, int], limit: int) -> list[tuple[int, int]]:
-        """Return the positions and scores that are highest in `of`, best first, without working out all of those."""
+    def ceiling(self, rarities: Mapping[str, int]) -> int:
+        """Return a score that no document exceeds."""
+        return sum([rarity * self._peaks.get(term, 0) for term, rarity in rarities.items()])
+
+    def best(self, rarities: Mapping[str, int], limit: int, bar: int = 0) -> list[tuple[int, int]]:
+        """Return the positions and scores that are highest in `of`, best first, without working out all of those.
+
+        Only scores above `bar` are wanted.
+        """
         common = {term: rarity for term, rarity in rarities.items() if term in self._common}
         scores = self.of({term: rarity for term, rarity in rarities.items() if term not in common})
         if common:
-            self._add_common(common, scores, limit)
-        return heapq.nlargest(limit, scores.items(), key=lambda scored: scored[1])
+            self._add_common(common, scores, limit, bar)
+        return heapq.nlargest(limit, [it for it in scores.items() if it[1] > bar], key=lambda scored: scored[1])
 
-    def _add_common(self, rarities: Mapping[str, int], scores: Scores, limit: int) -> None:
+    def _add_common(self, rarities: Mapping[str, int], scores: Scores, limit: int, bar: int) -> None:
         """Add common terms to the scores, and bring in a further document only while it could be among the best."""
         postings = [(rarity, self._postings[term]) for term, rarity in rarities.items()]
         for rarity, posting in postings:
             for position in scores.keys() & posting.keys():
                 scores[position] += rarity * posting[position]
-        leading = sorted(heapq.nlargest(limit, [*scores.values(), *[0] * limit]))  # It is a heap, with the bar first.
-        peaks = [rarity * self._postings[term][self._common[term][0]] for term, rarity in rarities.items()]
+        leading = sorted(heapq.nlargest(limit, [*scores.values(), *[bar] * limit]))  # It is a heap, with the bar first.
+        peaks = [rarity * self._peaks[term] for term, rarity in rarities.items()]
         for index, (term, rarity) in enumerate(rarities.items()):
             most_from_later_terms = sum(peaks[index + 1 :])
             for position in self._common[term]:
@@ -89,6 +97,21 @@ class WordScores:
                 if position not in scores:
                     scores[position] = sum([each * posting.get(position, 0) for each, posting in postings])
                     heapq.heappushpop(leading, scores[position])
+
+
+def best_in(indexes: Sequence[WordScores], rarities: Mapping[str, int], limit: int) -> list[tuple[int, int]]:
+    """Return the number of the index and the position in it of the best documents of all, best first.
+
+    The most promising index comes first, so that the others need little work. It also wins a tie.
+    """
+    ceilings = [index.ceiling(rarities) for index in indexes]
+    leading: list[tuple[int, int, int]] = []
+    for number in sorted(range(len(indexes)), key=ceilings.__getitem__, reverse=True):
+        if ceilings[number] <= (bar := leading[-1][0] if len(leading) == limit else 0):
+            break
+        leading += [(score, number, position) for position, score in indexes[number].best(rarities, limit, bar)]
+        leading = heapq.nlargest(limit, leading, key=lambda found: found[0])
+    return [(number, position) for _, number, position in leading]
 
 
 def rarities_in(query: str, indexes: Sequence[WordScores]) -> dict[str, int]:

@@ -270,7 +270,8 @@ class CredentialPerUser(Isolation):
     async def offer_for(self, exchange: Exchange, wait: float | None, *, for_call: bool) -> Offer:
         """Return the lists that the caller's credential gets. Raises `Unavailable` if they cannot be fetched."""
         user, credentials = exchange.owner, await self.credentials_of(exchange)
-        connection, kept = self.pool.find(user, credentials), self._kept_for(user, credentials)
+        connection = self.pool.find(user, credentials)
+        kept = self._kept_for(user, credentials) if for_call or connection is None else None
         if (
             not (connection and connection.used)
             and not (kept and for_call)
