@@ -5,8 +5,13 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ..protocol.errors import RpcError
+from ..protocol.reasons import CallError
 from .context import Context
 from .core.identity import User
+
+
+class KeyNeeded(CallError):
+    """The caller has to enter a key at their account page first."""
 
 
 class UserLogin:

@@ -81,6 +81,10 @@ class LockedSource(RemoteSource):
             self._from_lock_by_user[user] = self._as_offer(self._locked.listed_to(user))
         return self._from_lock_by_user[user]
 
+    def _tools_without_key(self, exchange: Exchange) -> Table:
+        """Return the locked tools. A call of one asks for the key."""
+        return self.served(self._from_lock_for(exchange.owner), "tools")
+
     def use_lock(self, locked: Locked | None) -> None:
         """Judge the lists by another lock. The connections stay open."""
         if locked is not None and locked != self._locked:

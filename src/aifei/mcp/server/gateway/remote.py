@@ -27,10 +27,12 @@ from ..core.rights import Check, UserNow, Withdrawn
 from ..core.session import NoChannel
 from ..limits import unavailable
 from ..state.user_state import account_key, caller_key
+from ..user_login import KeyNeeded
 from .callers import OpenReporter, RelayedCall, without_roots
 from .connection import Connection, UpstreamSettings
 from .credentials import CredentialHooks, Credentials
 from .isolation import CredentialPerUser, Isolation, Outside, SessionPerUser, Shared, Unavailable
+from .key_tool import OWN_NAME, KeyTool
 from .offer import Offer, Offers
 from .options import Mount
 from .results import fit_result
@@ -72,6 +74,8 @@ class _Failure(CallError):
 
 class RemoteSource(MountedSource):
     """Re-serves the server of a client. That client is not used itself: each connection is a sibling of it."""
+
+    _key_tools: tuple[object, Table] | None = None  # The rules that the table was made with, and the table.
 
     def __init__(self, mount: Mount, upstream: Upstream, key: str, gateway: GatewayContext, workers: Workers) -> None:
         super().__init__(mount, key, gateway)
@@ -243,7 +247,13 @@ class RemoteSource(MountedSource):
             if is_whole and (isinstance(error, _Failure) or exchange.source is not None):
                 raise
             self.leave_out(exchange, without_link_secrets(str(error)))
-            return Table()
+            return self._tools_without_key(exchange) if kind == "tools" and isinstance(error, KeyNeeded) else Table()
+
+    def _tools_without_key(self, exchange: Exchange) -> Table:
+        """Return what is listed to a caller who has not entered their key."""
+        if self._key_tools is None or self._key_tools[0] is not self.rules:
+            self._key_tools = self.rules, Table([KeyTool(self.rules)])
+        return self._key_tools[1]
 
     async def _table_with(self, kind: str, name: str, exchange: Exchange) -> Table:
         """Return the table in which to look for a name. If that fails, a name that must be this mount's tells why."""
@@ -281,6 +291,8 @@ class RemoteSource(MountedSource):
                     return self.table(kind).entries.get(name)
             except (ToolError, RpcError) as error:
                 return self.refusing(kind, name, error)
+            if kind == "tools" and self.mount.hooks and name == self.rules.shown(OWN_NAME):
+                return KeyTool(self.rules)
         return await super().unlisted(kind, name, exchange)
 
     async def relay(self, params: dict[str, Any], exchange: Exchange, offer: Offer) -> Result:
