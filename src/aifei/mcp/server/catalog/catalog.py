@@ -257,6 +257,11 @@ class Catalog(Service):
             return [found[0]], found[1]
         return await self.unlisted("resources", uri, exchange), {}
 
+    async def start(self) -> None:
+        """Tell the sources that the server is starting."""
+        for source in self.sources:
+            source.start()
+
     def wake(self) -> None:
         """Have every source start to fetch its entries."""
         for source in self.sources:

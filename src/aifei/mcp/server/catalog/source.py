@@ -94,6 +94,9 @@ class Source:
         self.table(kind).remove(name)
         self.changed(kind)
 
+    def start(self) -> None:
+        """Begin what should not wait for the first request, because the server is starting. This must not wait."""
+
     def wake(self) -> None:
         """Start to fetch the entries, or fetch them again if they are old. This must not wait."""
 

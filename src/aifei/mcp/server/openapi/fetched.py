@@ -108,6 +108,10 @@ class FetchedApi(Source):
         """Return a tool's name with the prefix."""
         return self.rules.shown(own_name)
 
+    def start(self) -> None:
+        """Try the document at once, so that a mistake is logged at the start and not at the first request."""
+        self.wake()
+
     def wake(self) -> None:
         """Start to read the document, unless that is done or under way, or the lock does for now."""
         if not self._is_current and self._reading is None and (self._is_needed or self._locked is None):
