@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import aiohttp
@@ -284,8 +285,50 @@ async def test_a_server_that_gains_a_way_in_keeps_the_ids_and_keys_that_it_has(f
 
     origin = await from_file({}, auth=both | {"keepIds": "issuer"})
     assert (await ask(origin, namesake), await ask(origin, "ada-token")) == ("ada", "token:ada")
-    with pytest.raises(ConfigError, match=r"keepIds.*must name one of the ways in that are given: users"):
-        await from_file({}, auth=USERS | {"keepIds": "login"})
+    origin = await from_file({}, auth=USERS | {"keepIds": "issuer"})
+    assert await ask(origin, "ada-token") == "token:ada"
+
+
+async def test_a_restart_with_a_login_lifts_no_block_and_loses_no_key(from_file, api, vendor, tmp_path):
+    await send(await from_file(with_key(api), auth=USERS), "ada", "save-key", name="git", value="key-of-ada")
+    async with App.load(tmp_path / "app.yml") as app:
+        await app.server.block_user("eve")
+    site = Site(provider := await vendor(), free_port())
+    login = {"provider": provider.url, "clientId": APP, "clientSecret": SECRET, "allow": ["domain:acme.example"]}
+    file = yaml.safe_load((tmp_path / "app.yml").read_text())
+    file["ai"]["mcp"]["server"] |= {"baseUrl": site.base, "auth": USERS | {"login": login}}
+    (tmp_path / "app.yml").write_text(yaml.safe_dump(file))
+    with pytest.raises(ValueError, match="add `keepIds: users`"):
+        async with App.load(tmp_path / "app.yml") as app, app.server:
+            pass
+    auth = USERS | {"login": login, "keepIds": "users"}
+    origin = await from_file(with_key(api), site.port, baseUrl=site.base, auth=auth)
+    assert await ask(origin, "ada-token", "git_me") == "key-of-ada"
+    assert await status(f"{origin}/mcp", "eve-token") == 403
+
+
+@pytest.mark.parametrize("is_locked", [False, True])
+async def test_a_person_without_a_key_is_listed_a_tool_that_asks_for_it(from_file, stack, tmp_path, is_locked):
+    upstream = Server("notes")
+    upstream.tool(lambda: "read", name="read")
+    url = await stack.enter_async_context(serving(upstream.asgi()))
+    entry = {"url": f"{url}/mcp"}
+    if is_locked:
+        await from_file({"notes": entry})
+        locking = await asyncio.create_subprocess_exec(sys.executable, "-m", "aifei", "lock", tmp_path / "app.yml")
+        assert await locking.wait() == 0
+    origin = await from_file({"notes": entry | {"headers": {"X-Key": "${user.secrets.notes}"}}}, auth=USERS)
+
+    async def names():
+        async with Client.http(f"{origin}/mcp", headers=bearer("ada-token")) as client:
+            return {tool.name for tool in await client.list_tools()} - {"whoami"}
+
+    tool = "notes_read" if is_locked else "notes_enter_key"
+    assert await names() == {tool}
+    assert f"{origin}/account" in await ask(origin, "ada-token", tool)
+    await send(origin, "ada", "save-key", name="notes", value="key-of-ada")
+    assert await ask(origin, "ada-token", tool) in ("read", "The user has entered their key. List the tools again.")
+    assert await names() == {"notes_read"}
 
 
 async def test_a_key_that_the_server_no_longer_uses_can_be_removed(from_file, api):

@@ -12,7 +12,7 @@ from typing import Any
 from aifei.app.guards import Authorize, make_guard
 from aifei.app.locks import lock_in
 from aifei.app.logins import Logins, secrets_of
-from aifei.app.offering import Offering, OfferingBuilder, checked_policies
+from aifei.app.offering import Offering, OfferingBuilder
 from aifei.app.parts import Parts
 from aifei.app.schema import ServerConfig
 from aifei.app.servers import add_own_entries, make_server
@@ -33,7 +33,7 @@ class Gateway:
         entry = parts.config.mcp.server or ServerConfig()
         entry.require_variables()
         self.is_published = False
-        self.first, self.first_config, self._given_guard = entry, parts.config, authorize
+        self.first, self._given_guard = entry, authorize
         self.served = Offering(parts, entry, lock=lock_in(parts.config))
         self._used: frozenset[str] = frozenset()
         self._own_mounts: list[Mount] = []
@@ -41,7 +41,7 @@ class Gateway:
         with entry.blamed():
             self.server = make_server(entry, parts.search(entry.search))
             self.server.configure(base_url=entry.base_url)
-            self.served.policies = checked_policies(entry)
+            self.served.read_policies()
         self._logins = Logins(self.server, entry)
         self.builder = OfferingBuilder(self.server, entry, self._logins)
         self._inside = parts_of(self.server)
@@ -143,7 +143,10 @@ class Gateway:
                 self._logins.add(prefix, login)
         catalog = self._inside.catalog
         catalog.lock = new.lock
-        self._inside.replace_policies(new.policies)
+        self._inside.replace_policies(new.policies | new.own_tools)
+        self._inside.replace_limits(new.limits)
+        if new.middleware != old.middleware:  # The program's own come after those of the file, and stay.
+            self._inside.replace_middleware(new.middleware + self._inside.middleware.functions[len(old.middleware) :])
         self._logins.ask_for_secrets(old.entries, new.entries)
         self._put_apis(old, new)
         self.served = new

@@ -41,10 +41,12 @@ def make_guard(server: ServerConfig, guard: GuardConfig) -> Authorize:
         if guard.token:
             return token_guard(guard.token)
         ways = _ways(server, guard)
-    ways.setdefault(guard.main_way, _Bearers({}, _CLOSED))  # A reload that has failed may have closed it.
+    ways.setdefault(guard.main_way, _Closed(guard.main_way))
     # Unless the file says whose the bare ids are, those of `users` may have records from before another way came.
     main, reserved = ways[guard.main_way], () if guard.keep_ids else guard.users or ()
-    return main if len(ways) == 1 else SeveralWays(list(ways.values()), main, reserved)
+    if len(ways) == 1 and not guard.keep_ids:
+        return main
+    return SeveralWays(list(ways.values()), main, reserved, is_chosen=bool(guard.keep_ids))
 
 
 def _ways(server: ServerConfig, guard: GuardConfig) -> dict[str, Authorize]:
@@ -123,6 +125,14 @@ class _Bearers:
         return verdict
 
 
+class _Closed(_Bearers):
+    """Stands for a way that the file no longer has, or that a failed reload has closed. Others keep their prefixes."""
+
+    def __init__(self, key: str) -> None:
+        super().__init__({}, _CLOSED)
+        self._way = {"users": "token", "issuer": "jwt", "introspection": "opaque"}.get(key, key)
+
+
 def lost_access(old: GuardConfig | None, new: GuardConfig | None) -> list[str]:
     """Return the named users who were removed or disabled, or whose token was replaced or is gone."""
     before, after = old.admitted_users if old else {}, new.admitted_users if new else {}
@@ -131,9 +141,11 @@ def lost_access(old: GuardConfig | None, new: GuardConfig | None) -> list[str]:
 
 
 def check_ids_stay(old: GuardConfig | None, new: GuardConfig) -> None:
-    """Raise `ConfigError` if adding a way would change the ids of the users of another, unless the file says so."""
-    if old and not new.keep_ids and (way := old.main_way) in new.ways and way != new.main_way:
-        loss = f"would give the users of `{way}` new ids, without their keys, state and blocks"
+    """Raise `ConfigError` if adding or removing a way would change the ids of users, unless the file says so."""
+    if not old or new.keep_ids or (way := old.main_way) == new.main_way:
+        return
+    if way in new.ways or new.main_way in old.ways:
+        loss = "would give users new ids, without their keys, state and blocks"
         raise new.error("", f"{loss}; add `keepIds: {way}`")
 
 

@@ -79,7 +79,7 @@ class Logins:
         """Have the account page ask for the keys of the `new` entries, and no longer for those of the `old` ones."""
         before, now = _by_secret(old), _by_secret(new)
         for name in before.keys() - now.keys():
-            parts_of(self._server).account.secrets.wanted.pop(name, None)
+            parts_of(self._server).for_people.account.secrets.wanted.pop(name, None)
         for name, entries in now.items():
             scopes = set.intersection(*(set(entry.option("scopes") or ()) for entry in entries.values()))
             self._server.add_secret(name, f"Used for {', '.join(entries)}", scopes=scopes)

@@ -1,6 +1,7 @@
 """What one reading of the file offers: checked and built, with no change to what is being served."""
 
 import contextlib
+import importlib
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from aifei.app.schema import RemoteConfig, ServerConfig
 from aifei.app.sections import Section
 from aifei.app.servers import policies_of
 from aifei.documents import ConfigError
-from aifei.mcp import Client, Mount, Server
+from aifei.mcp import Client, Limits, Mount, Server
 from aifei.mcp.server.catalog.invoker import exception_types
 from aifei.mcp.server.options import PolicyOptions
 from aifei.mcp.server.policy.install import rules_in
@@ -47,6 +48,9 @@ class Offering:
     authorize: Authorize | None = None
     lock: "Lock | None" = None
     policies: dict[str, Any] = field(default_factory=dict)  # The server's `PolicyOptions`.
+    own_tools: dict[str, Any] = field(default_factory=dict)  # Its `search` and `code`.
+    limits: Limits = field(default_factory=Limits)
+    middleware: list[Any] = field(default_factory=list)
     is_published: bool = False
     exposed: frozenset[str] = frozenset()
     mounts: dict[str, tuple[Client, dict[str, Any]]] = field(default_factory=dict)
@@ -54,6 +58,17 @@ class Offering:
     logins: dict[str, UserLogin] = field(default_factory=dict)  # By prefix.
     agents: dict[str, _AgentTool] = field(default_factory=dict)
     skills: dict[Path, tuple[object, Any]] = field(default_factory=dict)  # Each folder's stamps, and its content.
+
+    def read_policies(self) -> None:
+        """Fill in all that the server's section says about each call. Raises `ConfigError` or ImportError."""
+        entry = self.entry
+        self.policies = checked_policies(entry)
+        with entry.blamed():
+            self.own_tools = {"search": self.parts.search(entry.search) or False, "code": entry.option("code")}
+            self.limits = limits_of(entry)
+            self.middleware = [path.function() for path in entry.middleware]
+            if self.own_tools["code"]:  # A missing extra has to show before anything is changed.
+                importlib.import_module("aifei.mcp.server.extensions.scripts.tool")
 
     def has(self, name: str) -> bool:
         """Tell whether an entry of `ai.mcp.servers` is among the sources."""
@@ -76,7 +91,7 @@ class OfferingBuilder:
         entry = parts.config.mcp.server or ServerConfig()
         entry.require_variables()
         offering = Offering(parts, entry, lock=lock_in(parts.config), is_published=publishes)
-        offering.policies = checked_policies(entry)
+        offering.read_policies()
         if served.lock and not offering.lock:  # It may be missing only for a moment, as during a checkout.
             raise ConfigError(f"{parts.config.lock_file} is gone, and only a restart turns the lock off")
         if publishes:
@@ -153,6 +168,11 @@ def _read_skills(served: Offering, folder: Path) -> tuple[object, Any]:
 
     now, before = stamps(files_under(folder)), served.skills.get(folder)
     return before if before and before[0] == now else (now, read_folder(folder))
+
+
+def limits_of(entry: ServerConfig) -> Limits:
+    """Return the limits that the file gives the server."""
+    return Limits(**given.given()) if (given := entry.option("limits")) else Limits()
 
 
 def checked_policies(entry: ServerConfig) -> dict[str, Any]:

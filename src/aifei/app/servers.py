@@ -1,4 +1,4 @@
-"""From `ai.mcp.server` to a `Server`, with all that cannot change while it runs."""
+"""From `ai.mcp.server` to a `Server`, as it is at its start."""
 
 import inspect
 import re

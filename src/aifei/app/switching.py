@@ -11,17 +11,17 @@ from aifei.app.gateway import Gateway
 from aifei.app.guards import lost_access, rights_changed
 from aifei.app.narrowing import narrowed_offering
 from aifei.app.narrowing_guards import narrowed_guard
-from aifei.app.offering import Offering
+from aifei.app.offering import Offering, limits_of
 from aifei.app.schema import Config, ServerConfig
 from aifei.app.sections import camel, fields_of
 from aifei.concurrency import spawn
 from aifei.documents import ConfigError
 from aifei.mcp import RpcError, Server
-from aifei.mcp.server.options import PolicyOptions
+from aifei.mcp.server.options import RELOADED_LIMITS, PolicyOptions
 from aifei.mcp.server.server import parts_of
 from aifei.options import declared
 
-_RELOADED = ("lock", "expose", "skills", "auth", *declared(PolicyOptions))
+_RELOADED = ("lock", "expose", "skills", "auth", "limits", "middleware", "search", "code", *declared(PolicyOptions))
 _TO_TELL = 0.25  # Seconds that a reload waits for its notifications to be sent.
 
 
@@ -85,12 +85,7 @@ def needing_restart(gateway: Gateway, config: Config) -> list[str]:
     first, entry = gateway.first, config.mcp.server or ServerConfig()
     fields = [name for name in fields_of(ServerConfig) if name not in _RELOADED]
     changed = [name for name in fields if fingerprint(getattr(first, name)) != fingerprint(getattr(entry, name))]
-    if "search" not in changed and _embedder(config) != _embedder(gateway.first_config):
-        changed.append("search")
-    return [f"{first.location}.{camel(name)}" for name in changed]
-
-
-def _embedder(config: Config) -> object:
-    """Return the settings of the embedding model that the server searches with."""
-    name = config.mcp.server and config.mcp.server.search
-    return fingerprint(config.embedding.models.get(name)) if isinstance(name, str) else None
+    before, now = limits_of(first), limits_of(entry)
+    fixed = [name for name in before.__struct_fields__ if name not in RELOADED_LIMITS]
+    changed += [f"limits.{name}" for name in fixed if getattr(before, name) != getattr(now, name)]
+    return [".".join([first.location, *map(camel, name.split("."))]) for name in changed]

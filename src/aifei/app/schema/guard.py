@@ -170,8 +170,8 @@ class GuardConfig(Entry, kw_only=True):
         if not ways or is_token_mixed or given.keys() - taken or ("audience" in taken and not self.audience):
             others = "`users`, `login`, `function`, and `issuer` or `introspection` with `audience`"
             raise self.error("", f"needs either `token` alone, or any of {others}")
-        if self.keep_ids and self.keep_ids not in ways:
-            raise self.error("keep_ids", f"must name one of the ways in that are given: {', '.join(ways)}")
+        if self.keep_ids and "token" in ways:
+            raise self.error("keep_ids", "does not go with `token`, which names no users")
         if self.has_empty_token:
             self._unset.append(str(self.error("token", "is empty")))  # At a reload, this admits nobody.
         self._check_users()

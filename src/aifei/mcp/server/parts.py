@@ -7,6 +7,8 @@ from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msgspec import structs
+
 from ... import concurrency
 from ...options import declared
 from ..protocol import messages, types
@@ -38,7 +40,7 @@ from .core.pipeline import Phase, Pipeline
 from .core.rights import Rights, Standing
 from .extensions.own_tools import OwnTools
 from .limits import Limits
-from .options import Deployment, PolicyOptions
+from .options import RELOADED_LIMITS, Deployment, PolicyOptions
 from .people_parts import PeopleParts
 from .policy.approval import Approval, approver_scopes
 from .policy.install import policies_for, report_calls, rules_in
@@ -80,7 +82,7 @@ class Parts:
     ) -> None:
         self.profile, self.name, self._parts_of = profile, profile.info.name, parts_of
         self._own_info = profile.info  # A bridge later completes `profile.info` with its upstream's.
-        self.limits: Limits = options.get("limits") or Limits()
+        self.limits: Limits = structs.replace(options.get("limits") or Limits())  # A reload changes this copy.
         self.lifespan = Lifespan(lifespan, self.limits.drain)
         self.conventions = Conventions(options.get("unknown_arguments"), options.get("schema_hook"))
         self.tasks: Tasks | None = None
@@ -101,7 +103,7 @@ class Parts:
             identify, lambda: access.authorize is not None, lambda: bool(self.gateways), limits.recheck
         )
         access.on_admitted = self.rights.admitted
-        access.screen = lambda user, is_new: self.for_people.admin.screen(user, is_new)
+        access.screen = self.for_people.screen_first_user
         access.pages = lambda: self.for_people.people.routes() if access.authorize is not None else []
         self.deployment: Deployment = {}
         self.routes: list[Route] = []
@@ -122,7 +124,7 @@ class Parts:
         admission = Admission(self.pipeline.methods, self.profile.versions)
         self.dispatcher = Dispatcher(admission, sessions.notice, self.profile.info, limits, budgets)
         services = [self.access, self.lifespan, cluster, catalog, sessions, notifier, parking, states, self.rights]
-        self.lifecycle = Lifecycle(self.dispatcher, services, limits.drain)
+        self.lifecycle = Lifecycle(self.dispatcher, [*services, self.for_people], limits.drain)
         self.connector = Connector(self.dispatcher, notifier, cluster, limits)
         catalog.on_change.append(self._announce)
         cluster.topics["account"] = lambda payload, emit: self.for_people.account.hear(payload, emit)
@@ -177,7 +179,8 @@ class Parts:
         """Hold a user who is named in this process, and so has not passed `authorize`, to the stored blocks."""
 
         async def screened(user: User, exchange: Exchange) -> Result:
-            await self.for_people.admin.screen(user, False)
+            if screen := self.access.screen:
+                await screen(user, False)
             return await rest(exchange)
 
         def run(exchange: Exchange) -> Awaitable[Result]:
@@ -193,7 +196,7 @@ class Parts:
         return [self.own_tools.search.policy, *policies] if self.own_tools.search else policies
 
     def replace_policies(self, given: dict[str, Any]) -> None:
-        """Serve under other `PolicyOptions`. Calls that are running keep their limits, and are judged again."""
+        """Serve under other `PolicyOptions`, `search` and `code`. Running calls keep their limits."""
         before, kept = self.options, self.options.keys() - declared(PolicyOptions)
         self.options = options = {name: before[name] for name in kept} | given
         self.own_tools.use(options)
@@ -201,6 +204,12 @@ class Parts:
         self._recorders.reload(options)
         if any(options.get(name) != before.get(name) for name in ("visible", "overrides")):
             self.catalog.use_rules(*rules_in(options))
+
+    def replace_limits(self, limits: Limits) -> None:
+        """Take the `RELOADED_LIMITS` from these. All parts share one object, and read those when they need them."""
+        for name in RELOADED_LIMITS:
+            structs.force_setattr(self.limits, name, getattr(limits, name))
+        self.budgets.resize(self.limits)
 
     def _add_methods(self) -> None:
         catalog, profile, limits = self.catalog, self.profile, self.limits
@@ -285,9 +294,13 @@ class Parts:
 
     def add_middleware(self, function: Middleware) -> None:
         """Add a middleware inside those that are there."""
-        if not self.middleware.functions:
+        self.replace_middleware([*self.middleware.functions, function])
+
+    def replace_middleware(self, functions: list[Middleware]) -> None:
+        """Run these around each new request, the first one outermost."""
+        if functions and not self.pipeline.has(Phase.MIDDLEWARE):
             self.pipeline.add_stage(Phase.MIDDLEWARE, self.middleware)
-        self.middleware.functions.append(function)
+        self.middleware.functions = functions
 
     @functools.cached_property
     def skills(self) -> "Skills":
@@ -327,7 +340,7 @@ class Parts:
             self.limits,
             self.notifier,
             self.profile,
-            has_search=self.own_tools.search is not None,
+            has_search=lambda: self.own_tools.search is not None,
             inner_of=self._nest,
             gateways=lambda: [gateway.mounts for gateway in self.gateways],
             inherited=self._passed_down,
@@ -389,11 +402,6 @@ class Parts:
         instructions = await self.mounts.describe(exchange)
         self.dispatcher.introduce(self.profile.info)
         return instructions
-
-    @property
-    def account(self) -> Any:
-        """The page of a person's own keys and logins."""
-        return self.for_people.account
 
     @functools.cached_property
     def http(self) -> "HttpService":

@@ -1,6 +1,8 @@
 """The parts of a server that are for people: its pages, their accounts, an admin's commands and approvals."""
 
+import contextlib
 import functools
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -8,15 +10,17 @@ from typing import TYPE_CHECKING, Any, Protocol
 from ..protocol import types
 from ..protocol.errors import FORBIDDEN, RpcError
 from .auth.access import Access
+from .auth.several import SeveralWays
 from .catalog.catalog import Catalog
 from .catalog.health import Health
 from .context import Contexts
 from .core.exchange import Exchange, Result
-from .core.lifecycle import Lifecycle
+from .core.identity import User
+from .core.lifecycle import Lifecycle, Service
 from .core.observer import Observer
 from .core.pipeline import Pipeline
 from .core.rights import Rights
-from .limits import Limits
+from .limits import Limits, unavailable
 from .options import Deployment
 from .routes import Response
 from .state.cluster import Cluster
@@ -24,10 +28,13 @@ from .state.notifications import Notifier
 
 if TYPE_CHECKING:  # These are imported on first use, so that a server which does without them starts faster.
     from .admin.commands import Admin
+    from .admin.ids import StoredIds
     from .approvals.deciding import Deciding
     from .approvals.waiting import Approvals
     from .auth.login.account import AccountPage
     from .auth.login.people import People, Visit
+
+_log = logging.getLogger("aifei.mcp")
 
 
 class _Server(Protocol):
@@ -57,23 +64,55 @@ class _Server(Protocol):
     async def end_upstream_sessions(self, user: str | None) -> None: ...
 
 
-class PeopleParts:
+class PeopleParts(Service):
     """Makes each of these parts on first use, and connects it with the rest of the server."""
 
     def __init__(self, server: _Server) -> None:
         self._server = server
+
+    async def start(self) -> None:
+        """Raise ValueError if several ways in would change users' ids. With one, the first user's request shows it."""
+        if isinstance(authorize := self._server.access.authorize, SeveralWays):
+            with contextlib.suppress(RpcError):  # Redis is down, so this too is left to that request.
+                await self._ids.load(authorize)
+
+    async def screen_first_user(self, user: User, is_new: bool) -> None:
+        """Refuse all users while they would get other ids than their records have. Then leave them to the blocks."""
+        access = self._server.access
+        reserved = getattr(access.authorize, "reserved", None)
+        await self.admin.screen(user, False)  # A blocked user learns why at once, before their connection is ended.
+        try:
+            await self._ids.load(access.authorize)
+        except ValueError as error:
+            _log.error("Nobody is admitted. %s", error)
+            raise unavailable("The server cannot name its users. Its log has the cause.") from None
+        access.screen = self.admin.screen
+        if reserved != getattr(access.authorize, "reserved", None):  # This user was named by another rule.
+            raise unavailable("The server has only now read how it names its users. Try again.")
+        await self.admin.screen(user, is_new)
+
+    def require_same_ids(self, authorize: Any) -> None:
+        """Raise ValueError if another `authorize` would change users' ids."""
+        if "_ids" in vars(self):
+            self._ids.hold(authorize)
+
+    @functools.cached_property
+    def _ids(self) -> "StoredIds":
+        from .admin.ids import StoredIds
+
+        return StoredIds(self.admin.blocks)
+
+    async def _note_ids(self, vault: str | None = None) -> None:
+        await self._ids.note(self._server.access.authorize, vault)
 
     @functools.cached_property
     def people(self) -> "People":
         """The pages of a server that has users, and the store of what those users keep there."""
         from .auth.login.people import People
 
-        people = People(
-            self._server.name,
-            self._server.access,
-            lambda: self._server.deployment,
-            lambda: any(self._server.apps_behind),
-        )
+        server = self._server
+        settings, is_beside_app = lambda: server.deployment, lambda: any(server.apps_behind)
+        people = People(server.name, server.access, settings, is_beside_app, self._note_ids, lambda: self._ids.vaults)
         people.folder = self._server.folder.resolve()
         people.pages["/admin"] = self._show_admin
         people.pages["/account"] = lambda visit: self.account.serve(visit)
@@ -115,6 +154,7 @@ class PeopleParts:
             end_logins=lambda user: self.account.end_logins(user),
         )
         admin = Admin(server)
+        admin.blocks.before_deciding = self._note_ids
         self._server.lifecycle.services.append(admin.blocks)
         self._deciding.add_to(admin)
         return admin

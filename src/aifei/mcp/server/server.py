@@ -458,7 +458,9 @@ class Server:
         """Change who is admitted while the server runs.
 
         Each open stream, running call and session at an upstream is judged again at once, and ends if its right has.
+        Raises ValueError if users would get other ids than their stored blocks and keys have.
         """
+        self._parts.for_people.require_same_ids(authorize)
         self.deployment["authorize"] = authorize
         await self._parts.http.replace_authorize(authorize)
 

@@ -28,7 +28,7 @@ FORMAT_VERSION = 1
 _log = logging.getLogger("aifei.mcp")
 _KEY = f"blocks:{FORMAT_VERSION}"
 _INTERVAL = 2.0  # Seconds between reads. They reach a worker that has missed a message, or that has no Redis.
-_FOREVER = 100 * 365 * 86400
+FOREVER = 100 * 365 * 86400
 
 
 class Decision(msgspec.Struct, frozen=True):
@@ -58,11 +58,22 @@ class Blocks(Service):
         self.blocked: dict[str, Decision] = {}
         self.is_current = False  # The list has been read, and is being read again at intervals.
         self._cluster, self._file, self._on_blocked = cluster, file, on_blocked
+        self.before_deciding: Callable[[], Awaitable[None]] | None = None
         self._decisions: dict[str, Decision] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._reading: asyncio.Task[None] | None = None
 
-    def _store(self) -> "Backend | SqliteRecords":
+    @property
+    def is_shared(self) -> bool:
+        """Whether the store is Redis."""
+        return self._cluster.shared
+
+    async def read(self, key: str) -> dict[str, bytes]:
+        """Return the fields of a record in the store. Until something is stored, there is no file."""
+        return await self.store().read(key) if self.is_shared or os.path.exists(self._file) else {}
+
+    def store(self) -> "Backend | SqliteRecords":
+        """Return where the blocks are stored."""
         if self._cluster.shared:
             return self._cluster.backend
         from ..auth.login.sqlite import SqliteRecords
@@ -94,15 +105,15 @@ class Blocks(Service):
 
     async def decide(self, user: str, *, blocked: bool, by: str | None) -> None:
         """Store a decision. It holds on a worker from its next `refresh`."""
+        if self.before_deciding:
+            await self.before_deciding()
         time = datetime.datetime.now(datetime.UTC)
         for earlier in filter(None, (self._decisions.get(user), (await self._read()).get(user))):
             time = max(time, earlier.time + datetime.timedelta(microseconds=1))  # Another clock may be ahead of ours.
         await self._write({user: Decision(blocked, time, by)})
 
     async def _read(self) -> dict[str, Decision]:
-        if not self._cluster.shared and not os.path.exists(self._file):  # Until someone is blocked, there is none.
-            return {}
-        fields = await self._store().read(_KEY)
+        fields = await self.read(_KEY)
         try:
             return {id: msgspec.json.decode(value, type=Decision) for id, value in fields.items()}
         except msgspec.DecodeError as error:
@@ -110,7 +121,7 @@ class Blocks(Service):
             raise unavailable("The server cannot read its list of blocked users. Its log has the cause.") from None
 
     async def _write(self, decisions: dict[str, Decision]) -> None:
-        await self._store().write(_KEY, {id: msgspec.json.encode(it) for id, it in decisions.items()}, _FOREVER)
+        await self.store().write(_KEY, {id: msgspec.json.encode(it) for id, it in decisions.items()}, FOREVER)
 
     def _read_later(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(_INTERVAL, self._tick, context=contextvars.Context())

@@ -22,14 +22,17 @@ class SeveralWays:
 
     The users of `main`, by default the first way, keep their ids, so adding a way loses nothing that they have stored.
     All others get their way's name and a colon in front. So does an id of `main` that begins like that, or is among
-    `reserved`, which is why no id can come from two ways. Raises TypeError if there is no way, or one is no function.
+    `reserved`, which is why no id can come from two ways. `is_chosen` says that `main` was named on purpose, and so
+    holds even if records have other ids. Raises TypeError if there is no way, or one is no function.
     """
 
-    def __init__(self, ways: Sequence[Way], main: Way | None = None, reserved: Collection[str] = ()) -> None:
+    def __init__(
+        self, ways: Sequence[Way], main: Way | None = None, reserved: Collection[str] = (), is_chosen: bool = False
+    ) -> None:
         if not ways or not all(map(callable, ways)):
             raise TypeError("authorize must be a function, or a list of one or more of them.")
-        self.ways = list(ways)
-        self._main, self._reserved = main or ways[0], frozenset(reserved)
+        self.ways, self.is_chosen = list(ways), is_chosen
+        self._main, self.reserved = main or ways[0], frozenset(reserved)
         self._prefixes = _prefixes(ways)
         # An issuer that is asked about a token gets to see it, so it is not shown those that another way admits.
         self._asked = sorted(ways, key=lambda way: getattr(way, "_sends_tokens", False))
@@ -64,9 +67,14 @@ class SeveralWays:
             raise refusal
         return False
 
+    def names(self) -> list[str]:
+        """Return the name of each way, that of `main` first."""
+        names = [prefix.removesuffix(":") for prefix in self._prefixes]
+        return [names.pop(self.ways.index(self._main)), *names]
+
     def named(self, way: Way, user: User) -> User:
         """Return a user of one way under the id that they have on this server."""
-        if way is self._main and user.id not in self._reserved and not user.id.startswith(self._prefixes):
+        if way is self._main and user.id not in self.reserved and not user.id.startswith(self._prefixes):
             return user
         return replace(user, id=self._prefixes[self.ways.index(way)] + user.id)
 

@@ -24,6 +24,7 @@ class Budgets:
 
     def __init__(self, limits: Limits) -> None:
         self.has_users = False
+        self.all: list[Budget] = []
         self.calls = Budget(self, limits, "max_calls", "calls in flight")
         self.uploads = Budget(self, limits, "max_uploads", "bytes of requests in flight")
         self.replies = Budget(self, limits, "max_unread", "bytes of replies that are not being read")
@@ -49,6 +50,11 @@ class Budgets:
         except SpoolFull:
             return _dropped(id)
 
+    def resize(self, limits: Limits) -> None:
+        """Take each total from these limits. What is held beyond a smaller one stays until it ends."""
+        for budget in self.all:
+            budget.total = getattr(limits, budget.limit)
+
     def account(self, owner: Account) -> Account:
         """Return the name to count an owner under. Once any user has called, those with none get one user's share."""
         if owner is None:
@@ -64,8 +70,9 @@ class Budget:
 
     def __init__(self, budgets: Budgets, limits: Limits, limit: str, what: str) -> None:
         self.total: int = getattr(limits, limit)
+        budgets.all.append(self)
         self.shares = Shares()
-        self._account, self._limit, self._what = budgets.account, limit, what
+        self._account, self.limit, self._what = budgets.account, limit, what
 
     def fits(self, owner: Account, amount: int = 1) -> bool:
         """Tell whether an owner may take this much more."""
@@ -80,7 +87,7 @@ class Budget:
 
     def refusal(self) -> RpcError:
         """Make the error for something that does not fit."""
-        return full(self._what, self._limit)
+        return full(self._what, self.limit)
 
 
 class Claim:

@@ -55,7 +55,7 @@ class MountingServer(NamedTuple):
     limits: Limits
     notifier: Notifier
     profile: Profile
-    has_search: bool
+    has_search: Callable[[], bool]
     inner_of: Callable[[Any], Inner]
     gateways: Callable[[], Iterable["Mounts"]]
     inherited: Callable[[Exchange], Inherited]

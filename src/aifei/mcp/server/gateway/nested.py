@@ -77,7 +77,7 @@ class Outer(NamedTuple):
     """
 
     notifier: Notifier
-    has_search: bool
+    has_search: Callable[[], bool]
     inherited: Callable[[Exchange], Inherited]
     audience: Callable[[], Audience]
 
@@ -263,14 +263,14 @@ class NestedSource(MountedSource):
         return self._inner.has_search or super()._has_search(self.offer)
 
     def _checked(self, tools: list[MountedEntry], offer: Offer) -> list[MountedEntry]:
-        if self._outer.has_search and self._inner.has_search:  # The gateway's own takes its place.
+        if self._outer.has_search() and self._inner.has_search:  # The gateway's own takes its place.
             tools = [tool for tool in tools if tool.name not in SEARCH_TOOLS]
         return super()._checked(tools, offer)
 
     async def _list(self, listing: types.Listing, exchange: Exchange) -> list[bytes]:
         pages: list[bytes] = []
         page: Result = {}
-        whole = {WHOLE_LIST: True} if self._outer.has_search else {}
+        whole = {WHOLE_LIST: True} if self._outer.has_search() else {}
         while listing.method in self._inner.pipeline.methods and (not pages or page.get("nextCursor")):
             inner, page = await self._run(
                 exchange, self._method(listing.method), whole | {"cursor": page.get("nextCursor")}

@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 import secrets
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,7 @@ from ...pages import Header, notice, page, redirect
 from ...routes import Response, Route, RouteRequest
 from ..access import Access
 from .browser import Browsers, for_people
+from .personal import PersonalRecords
 from .sign_in import SignIn, proxy_of
 from .vault import Vault
 
@@ -67,15 +68,24 @@ class People(Service):
     person's browser, or else a bearer token of its own. Whether the person may see the page is for the function to say.
 
     `settings` returns the server's `Deployment`. Without a base URL, `folder` keeps apart the records of servers with
-    one `name`. If `is_beside_app`, other paths are an app's, and the pages are below `/aifei`.
+    one `name`. If `is_beside_app`, other paths are an app's, and the pages are below `/aifei`. `note_vault` is called
+    before a person's record is stored, with its vault's place if that is the server's own. `noted_vaults` has those.
     """
 
     def __init__(
-        self, name: str, access: Access, settings: Callable[[], Mapping[str, Any]], is_beside_app: Callable[[], bool]
+        self,
+        name: str,
+        access: Access,
+        settings: Callable[[], Mapping[str, Any]],
+        is_beside_app: Callable[[], bool],
+        note_vault: Callable[[str | None], Awaitable[None]],
+        noted_vaults: Callable[[], Collection[str]],
     ) -> None:
         self.name, self.folder = name, Path.cwd()
         self.pages: dict[str, Page] = {}
         self._access, self._settings, self._is_beside_app = access, settings, is_beside_app
+        self._note_vault, self._noted_vaults = note_vault, noted_vaults
+        self._own_vaults: dict[str, Vault] = {}  # Those with the server's secret and store, by their places.
 
     @property
     def base_url(self) -> str | None:
@@ -107,18 +117,37 @@ class People(Service):
 
     def make_vault(self, secret: str | bytes | None, store: str | os.PathLike[str] | None) -> Vault:
         """Return a vault of this server. By default its secret is the server's, or else the machine's."""
+        place = self.base_url or (self.name if self._settings().get("redis") else f"{self.name} {self.folder}")
+        return self._vault_at(place, secret, store) if secret or store else self.own_vault(place)
+
+    def own_vault(self, place: str) -> Vault:
+        """Return the vault of a place that has the server's own secret and store."""
+        if place not in self._own_vaults:
+            self._own_vaults[place] = self._vault_at(place, None, None)
+        return self._own_vaults[place]
+
+    def _vault_at(self, place: str, secret: str | bytes | None, store: str | os.PathLike[str] | None) -> Vault:
         redis, secret = self._settings().get("redis"), secret or self._settings().get("secret")
         if redis and not secret:
             _log.warning("This machine's own secret encrypts people's records. Several machines need one `secret`.")
-        place = self.base_url or (self.name if redis else f"{self.name} {self.folder}")
         vault = Vault(place, secret or _secret_of_machine(), store)
         vault.use_redis(redis)
         return vault
 
+    def records_in(self, vault: Vault) -> PersonalRecords:
+        """Return people's records in a vault, with those that the server stored before it had a login or a base URL."""
+
+        def earlier() -> list[Vault]:
+            others = (self.own_vault(place) for place in sorted(self._noted_vaults()))
+            return [other for other in others if not other.is_same_as(vault)]
+
+        place = vault.place if vault in self._own_vaults.values() else None
+        return PersonalRecords(vault, earlier, lambda: self._note_vault(place))
+
     async def close(self) -> None:
-        """Release the store's connections."""
-        if "vault" in vars(self):
-            await self.vault.close()
+        """Release the stores' connections."""
+        for vault in {*self._own_vaults.values(), *([self.vault] if "vault" in vars(self) else [])}:
+            await vault.close()
 
     def routes(self) -> list[Route]:
         """Return the route of each page. A server whose `authorize` names nobody has none."""

@@ -35,6 +35,7 @@ from ...user_login import UserLogin
 from .browser import STEP_TTL, Browsers, as_grant_errors, for_people
 from .errors import GrantError
 from .people import Visit
+from .personal import PersonalRecords
 from .proxy import OAuthProxy
 from .sign_in import SignIn, Visitor, proxy_of
 from .vault import Vault
@@ -64,7 +65,7 @@ class UpstreamOptions(TypedDict, total=False):
 class _UserStore(TokenStore):
     """One user's logins in the vault."""
 
-    def __init__(self, vault: Vault, user_id: str) -> None:
+    def __init__(self, vault: PersonalRecords, user_id: str) -> None:
         self._vault, self._user_id = vault, user_id
 
     async def get(self, url: str) -> dict[str, Any] | None:
@@ -193,6 +194,8 @@ class UpstreamLogins:
         common = proxy.vault.derive("upstream logins") if proxy else server.deployment.get("secret")
         if proxy and not (secret or store):
             self._vault = proxy.vault
+        elif self._base and common and not (secret or store):
+            self._vault = self._people.own_vault(self._base)
         elif self._base and (secret := secret or common):
             self._vault = Vault(self._base, secret, store)
         else:
@@ -230,7 +233,9 @@ class UpstreamLogins:
             raise ValueError("A client secret needs its `issuer`, the only one that it is sent to.")
         given["scopes"] = scope_list(given.get("scopes", ()))
         # This object is made only to check the options now, and not at a user's first call.
-        _UserAuth(_UserStore(self._vault, ""), secure_setting(url), given, lambda _: ValueError())
+        _UserAuth(
+            _UserStore(self._people.records_in(self._vault), ""), secure_setting(url), given, lambda _: ValueError()
+        )
         self._upstreams[name], self._scopes[name] = (url, given), set(tool_scopes)
         for key in [key for key in self._auths if key[0] == name]:
             del self._auths[key]
@@ -286,7 +291,9 @@ class UpstreamLogins:
         key = name, user_id
         if key not in self._auths:
             needs = functools.partial(self._visit_required, name, user_id)
-            self._auths[key] = _UserAuth(_UserStore(self._vault, user_id), *self._upstreams[name], needs)
+            self._auths[key] = _UserAuth(
+                _UserStore(self._people.records_in(self._vault), user_id), *self._upstreams[name], needs
+            )
         return self._auths[key]
 
     def _stop_offering(self, name: str) -> None:

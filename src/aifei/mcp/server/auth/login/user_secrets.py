@@ -1,5 +1,6 @@
 """The keys that each person enters at their account page, for the upstreams that act as them."""
 
+import functools
 import re
 import time
 from collections.abc import Awaitable, Callable, Collection
@@ -10,10 +11,12 @@ from msgspec import Struct
 
 from .....redaction import note_lookup
 from ....oauth.tokens import Secret
-from ....protocol.reasons import CallError, Reason
+from ....protocol.reasons import Reason
 from ...context import Context, exchange_of_context
 from ...core.identity import User
+from ...user_login import KeyNeeded
 from .people import People, Visit
+from .personal import PersonalRecords
 from .waiting import is_call_of, send_to_page, user_id_of
 
 FORMAT_VERSION = 1
@@ -71,17 +74,21 @@ class UserSecrets:
 
         return secret
 
+    @functools.cached_property
+    def _records(self) -> PersonalRecords:
+        return self._people.records_in(self._people.vault)
+
     async def _read(self, user_id: str, name: str) -> _Record | None:
-        record = await self._people.vault.get(("secret", user_id, name), _Record)
+        record = await self._records.get(("secret", user_id, name), _Record)
         return record if record and record.version == FORMAT_VERSION else None
 
     async def _names(self, user_id: str) -> list[str]:
-        record = await self._people.vault.get(("secret names", user_id), _Names)
+        record = await self._records.get(("secret names", user_id), _Names)
         return record.names if record and record.version == FORMAT_VERSION else []
 
     async def _store(self, user_id: str, name: str, value: str | None) -> None:
         """Save a key, or with None remove it. Whichever step is cut off, no key is stored without being listed."""
-        vault, key, listing = self._people.vault, ("secret", user_id, name), ("secret names", user_id)
+        vault, key, listing = self._records, ("secret", user_id, name), ("secret names", user_id)
         async with vault.locked(listing):
             others = [it for it in await self._names(user_id) if it != name]
             if value is None:
@@ -115,7 +122,7 @@ class UserSecrets:
             await send_to_page(ctx, f"Enter your key “{name}”.", link, "the key", lambda: self._value(user_id, name))
             if value := await self._value(user_id, name):
                 return value
-        raise CallError(
+        raise KeyNeeded(
             f"The user has to enter their key “{name}” first, at this address: {link}", Reason.CREDENTIAL_NEEDED
         )
 

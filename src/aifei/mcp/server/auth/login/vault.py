@@ -69,7 +69,7 @@ class Vault(Service):
             raise ValueError(f"`store` is a file's path or a Redis URL, and not {store.partition('://')[0]}://.")
         material = secret.encode() if isinstance(secret, str) else secret
         self._key = hmac.digest(material, f"aifei login {FORMAT_VERSION} {base_url}".encode(), "sha256")
-        self._base_url, self._store = base_url, store
+        self.place, self._store = base_url, store
         self._records: Records | None = None
         self._server_redis: str | None = None
 
@@ -86,11 +86,11 @@ class Vault(Service):
             if isinstance(store, str) and store.startswith(_REDIS):
                 from ...state.redis import RedisBackend
 
-                self._records = RedisBackend(store, self._base_url)
+                self._records = RedisBackend(store, self.place)
             else:
                 import click
 
-                name = hashlib.sha256(self._base_url.encode()).hexdigest()[:32]
+                name = hashlib.sha256(self.place.encode()).hexdigest()[:32]
                 path = Path(store) if store else Path(click.get_app_dir("aifei"), "logins", f"{name}.sqlite")
                 self._records = SqliteRecords(path.expanduser().absolute())
         return self._records
@@ -99,6 +99,11 @@ class Vault(Service):
         """Release the store's connections."""
         if self._records:
             await self._records.close()
+
+    def is_same_as(self, other: "Vault") -> bool:
+        """Tell whether another vault has the same secret, place and store."""
+        is_same_store = (self._store or self._server_redis) == (other._store or other._server_redis)
+        return is_same_store and hmac.compare_digest(self._key, other._key)
 
     def derive(self, purpose: str, text: str = "") -> str:
         """Return a secret that follows from a text, and so need not be stored."""
