@@ -198,7 +198,6 @@ def test_an_issuers_settings_only_narrow():
     [
         (["org:acme", "user:bob"], ["org:acme", "user:eve"], {"org:acme": []}),
         ({"org:acme": ["read", "pay"]}, {"org:acme": ["read", "fire"]}, {"org:acme": ["read"]}),
-        (["user:bob"], ["user:eve"], {}),
     ],
 )
 async def test_a_logins_rules_only_narrow(before, after, left):
@@ -209,3 +208,8 @@ async def test_a_logins_rules_only_narrow(before, after, left):
         assert app.server.deployment["authorize"] is not guard
         login = route_of(app).gateway.served.entry.auth.login
         assert (login.allow, login.scopes, login.token_ttl) == (left, None, None)
+
+
+def test_a_login_whose_rules_are_all_gone_is_closed():
+    before, after = ({"login": LOGIN | {"allow": [rule]}} for rule in ("user:bob", "user:eve"))
+    assert narrowed(before, after).ways == []

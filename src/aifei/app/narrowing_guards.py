@@ -20,6 +20,8 @@ def narrowed_guard(old: GuardConfig, new: GuardConfig) -> GuardConfig:
         changes["users"] = {name: _narrowed_user(user, now.get(name)) for name, user in old.users.items()}
     if old.login and new.login:
         changes["login"] = _narrowed_login(old.login, new.login)
+        if changes["login"].allow == {}:
+            closed.add("login")
     if old.tenants and new.tenants and "*" not in new.tenants:
         changes["tenants"] = new.tenants if "*" in old.tenants else _common(old.tenants, new.tenants)
         if not changes["tenants"]:

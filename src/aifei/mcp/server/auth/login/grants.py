@@ -56,6 +56,7 @@ class Grant(Secret, frozen=True):
     """One login of one person with one client. This is the stored record.
 
     `generation` counts the refresh tokens, and is 0 until the code is used. `retired` says when recent ones were used.
+    `admitted_by` has the rules of `allow` that fitted the person when they were last judged.
     """
 
     id: str
@@ -68,6 +69,7 @@ class Grant(Secret, frozen=True):
     generation: int = 0
     retired: dict[int, float] = {}
     memory: Memory = msgspec.field(default_factory=Memory)
+    admitted_by: tuple[str, ...] = ()
 
     @property
     def user(self) -> User:
@@ -109,7 +111,16 @@ class Grants:
         if unlisted := set(user.scopes).difference(scopes, self._rules.scopes):
             _log.warning("allow gives %s, which no consent page shows. Name them in `scopes`.", sorted(unlisted))
         claims = msgspec.to_builtins(dict(user.claims or account.claims))
-        return replace(grant, user_id=user.id, scopes=tuple(scopes), claims=claims, memory=memory)
+        rules = self._rules.fitting(account)
+        return replace(grant, user_id=user.id, scopes=tuple(scopes), claims=claims, memory=memory, admitted_by=rules)
+
+    def _under_present_rules(self, grant: Grant) -> Grant | None:
+        """Return a login with the scopes that `allow` still gives it, or None if its rules are gone."""
+        if not grant.admitted_by or self._rules.is_function:  # Only the next refresh can tell.
+            return grant
+        if (scopes := self._rules.scopes_under(grant.admitted_by)) is None:
+            return None
+        return replace(grant, scopes=tuple(scope for scope in grant.scopes if scope in scopes))
 
     async def redeem(self, form: Mapping[str, str], authenticate: Authenticate) -> tuple[Grant, dict[str, Any]]:
         """Exchange a code. Return the grant and the token response."""
@@ -197,7 +208,7 @@ class Grants:
         id, expires = self._vault.unseal("access", token.strip(), tuple[str, float]) or ("", 0.0)
         grant = await self._find(id) if id else None
         self.checked.pop(token, None)
-        if grant is None:
+        if grant is None or (grant := self._under_present_rules(grant)) is None:
             return None
         user = replace(grant.user, claims={**grant.user.claims, "exp": expires})  # It tells expiry from revocation.
         if changes == self._changes:  # Otherwise the login may have ended while it was being read.

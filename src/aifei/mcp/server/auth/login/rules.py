@@ -1,7 +1,7 @@
 """Who may log in: a person's account at the provider, and the `allow` setting that judges it."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from msgspec import Struct
@@ -102,9 +102,23 @@ class AdmissionRules:
             if isinstance(verdict, User):
                 return verdict
             return User(account.id, self._common, account.claims) if verdict is True else None
-        matched = [
-            granted
-            for kind, value, granted in self._rules
+        scopes = self.scopes_under(self.fitting(account))
+        return None if scopes is None else User(account.id, scopes, account.claims)
+
+    @property
+    def is_function(self) -> bool:
+        """Whether a function decides, and there are no rules."""
+        return self._function is not None
+
+    def fitting(self, account: Account) -> tuple[str, ...]:
+        """Return the rules that admit an account."""
+        return tuple(
+            f"{kind}:{value}"
+            for kind, value, _ in self._rules
             if any(self._fold(kind, given) == value for given in _VALUES[kind](account))
-        ]
-        return User(account.id, scope_list(self._common, *matched), account.claims) if matched else None
+        )
+
+    def scopes_under(self, rules: Collection[str]) -> tuple[str, ...] | None:
+        """Return the scopes of a person whom these rules fit, or None if `allow` has none of them."""
+        matched = [granted for kind, value, granted in self._rules if f"{kind}:{value}" in rules]
+        return scope_list(self._common, *matched) if matched else None
