@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Hashable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Literal
 
@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ..protocol.issuers import STANDARD, provider_named, same_issuer, scope_list
-from .discovery import Discovery, discover
+from .discovery import Discovery, Issuer, discover
 from .documents import canonical, parse_challenges
 from .errors import OAuthError
 from .signing import proof, require_extra
@@ -64,6 +64,8 @@ class Slot:
 class TokenAuth(ABC):
     """The `auth=` of an HTTP client. A subclass says how to get a first token, and how to get the next."""
 
+    _grant_type = "client_credentials"
+
     def __init__(
         self, store: TokenStore, issuer: str | None, scopes: str | Iterable[str], provider: str | None, dpop: bool
     ) -> None:
@@ -73,6 +75,7 @@ class TokenAuth(ABC):
         self.issuer = issuer.strip().rstrip("/") if issuer else None
         self.provider = provider_named(provider).name
         self._slots: dict[str, Slot] = {}
+        self._flows: Callable[[], Iterable[Issuer]] = tuple  # The endpoints that an API's document names.
 
     @abstractmethod
     async def _grant(self, server: str, found: Discovery, scopes: tuple[str, ...], working: Login | None) -> Login:
@@ -155,7 +158,8 @@ class TokenAuth(ABC):
         asked = None if schemes is None else schemes.get("dpop", {}) | schemes.get("bearer", {})
         issuer = self.issuer or (before.issuer if before and before.issuer_chosen else None)
         provider = provider_named(self.provider or (before.provider if before else None))
-        found = await discover(server, asked, issuer, provider)
+        flows = sorted(self._flows(), key=lambda flow: self._grant_type not in flow.grant_types_supported)
+        found = await discover(server, asked, issuer, provider, flows)
         if before and not self.provider and not same_issuer(before.issuer, found.issuer_url):
             found = replace(found, provider=STANDARD)  # Allowances for one issuer are none for its successor.
         only_dpop = schemes is not None and "dpop" in schemes and "bearer" not in schemes

@@ -1,6 +1,6 @@
 """From a server's URL and its challenge to the authorization server that issues its tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 import msgspec
@@ -69,11 +69,16 @@ class Discovery(msgspec.Struct, frozen=True):
 
 
 async def discover(
-    server: str, challenge: Mapping[str, str] | None, expected: str | None, provider: Provider
+    server: str,
+    challenge: Mapping[str, str] | None,
+    expected: str | None,
+    provider: Provider,
+    declared: Iterable[Issuer] = (),
 ) -> Discovery:
     """Find a server's metadata and its issuer's. Raises `OAuthError`.
 
     `challenge` is None if the server has not asked for a token. `expected` is the only issuer to use, if there is one.
+    Without metadata, the first of `declared` is used whose token endpoint is at the origin of `expected`.
     """
     web, url = Requests(server), secure_url(server)
     issuer_web = Requests(expected) if expected else web
@@ -89,6 +94,10 @@ async def discover(
             raise OAuthError(f"{server} names metadata at {canonical(named)}, but none is there.")
         # In revision 2025-03-26 the server is its own issuer, with or without metadata.
         issuer = await find_issuer(issuer_web, expected or origin, provider)
+        for flow in declared if issuer is None else ():
+            if expected is None or parse_url(flow.token_endpoint).origin() == parse_url(expected).origin():
+                name = expected or str(parse_url(flow.token_endpoint).origin())
+                return Discovery(server, name, replace(flow, issuer=name), provider, bool(expected))
         if issuer is None and (challenge is None or expected not in (None, origin)):
             raise OAuthError(f"Found no OAuth metadata for {expected or server}.")
         issuer = issuer or Issuer(origin, f"{origin}/token", f"{origin}/authorize", f"{origin}/register", (), ("S256",))

@@ -22,6 +22,8 @@ _log = logging.getLogger("aifei.mcp")
 class PersonAuth(TokenAuth):
     """Refreshes and revokes a person's logins. A subclass says how to ask the person. The options are `OAuth`'s."""
 
+    _grant_type = "authorization_code"
+
     def __init__(
         self,
         store: TokenStore,

@@ -110,6 +110,10 @@ class Source:
     async def wait(self, kind: str, name: str | None) -> None:
         """Wait until that is no longer `pending`. `wake` has been called."""
 
+    def login_flows(self, prefix: str) -> list[Any]:
+        """Return the OAuth endpoints that its own description names, if it has this prefix."""
+        return []
+
     def claims(self, uri: str) -> bool:
         """Tell whether a URI names this very source, so that no other is asked for it."""
         return False

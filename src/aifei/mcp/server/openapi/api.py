@@ -124,7 +124,18 @@ class Api(Source):
                 self.left_out[operation.label] = "its schemas are nested too deeply"
         if homeless:
             _log.warning("%s names no server that can be called. Give `base_url`, or --base-url.", document.name)
+        self._flows: list[Any] = []
+        if signer.login and (base_url := next(filter(None, map(servers.base_url, operations)), None)):
+            from .flows import flows_in
+
+            self._flows = flows = flows_in(signer.schemes.values(), base_url.rstrip("/"))
+            if flows and hasattr(signer.login, "_flows"):  # People's own logins ask `login_flows`.
+                signer.login._flows = lambda: flows
         return tools
+
+    def login_flows(self, prefix: str) -> list[Any]:
+        """Return the OAuth endpoints that the document names, if the API has this prefix."""
+        return self._flows if self.rules.shown("") == f"{prefix}_" else []
 
     def shown_name(self, own_name: str) -> str:
         """Return a tool's name with the prefix."""

@@ -55,13 +55,13 @@ class Signer:
         self._api, self._headers, self._auth = api, headers, auth
         given_values = [it for given in (headers, auth) for it in ([given] if callable(given) else given.values())]
         self.takes_context = any(callable(it) and takes_context(it) for it in (*given_values, self.login))
-        self._schemes = _read_schemes(document)
-        self._named = set(self._schemes if callable(auth) else auth)
+        self.schemes = _read_schemes(document)
+        self._named = set(self.schemes if callable(auth) else auth)
         # Many documents describe a scheme and apply it nowhere. It is then meant for every operation.
         used = {name for operation in operations for way in _ways(operation) for name in way}
-        self._everywhere = [(name,) for name in self._schemes if name in self._named - used]
-        for name in sorted(self._named - self._schemes.keys()):
-            hint = suggest(name, self._schemes)
+        self._everywhere = [(name,) for name in self.schemes if name in self._named - used]
+        for name in sorted(self._named - self.schemes.keys()):
+            hint = suggest(name, self.schemes)
             raise ValueError(f"{document.name} has no security scheme {name!r} ({hint}). `headers` sends any header.")
         self.common_secrets: list[str] = []  # Those that are the same for all users.
         try:  # A value that could never be sent is an error now, and not on each call.
@@ -84,7 +84,7 @@ class Signer:
 
     def supplied(self, requirements: Requirements) -> set[tuple[str, str]]:
         """Return the place and the name, in lower case, of each parameter that this sets."""
-        schemes = (self._schemes[name] for way in requirements for name in way)
+        schemes = (self.schemes[name] for way in requirements for name in way)
         keys = {(it["in"], it["name"].lower()) for it in schemes if it.get("type") == "apiKey"}
         return keys | {("header", name.lower()) for name in (() if callable(self._headers) else self._headers)}
 
@@ -123,7 +123,7 @@ class Signer:
         return sorted(credentials_among([(name, text)]))
 
     def _add_credential(self, draft: Draft, name: str, value: Any) -> list[str]:
-        scheme = self._schemes[name]
+        scheme = self.schemes[name]
         kind, word = scheme.get("type"), as_text(scheme.get("scheme")) if scheme.get("type") == "http" else "Bearer"
         basic = kind == "basic" or word.lower() == "basic"
         if basic and isinstance(value, tuple | list) and len(value) == 2 and all(type(it) is str for it in value):

@@ -100,6 +100,10 @@ class FetchedApi(Source):
         """Return what the lock holds back of the latest document."""
         return self._api.held_back() if self._api else []
 
+    def login_flows(self, prefix: str) -> list[Any]:
+        """Return the OAuth endpoints that the latest document names, if the API has this prefix."""
+        return self._api.login_flows(prefix) if self._api else []
+
     def could_name(self, kind: str, name: str | None) -> bool:
         """Tell whether one of its tools could have this name."""
         return kind == "tools" and (name is None or self.rules.could_show(name))

@@ -294,6 +294,8 @@ class UpstreamLogins:
             self._auths[key] = _UserAuth(
                 _UserStore(self._people.records_in(self._vault), user_id), *self._upstreams[name], needs
             )
+            catalog = self._server._parts.catalog
+            self._auths[key]._flows = lambda: [flow for it in catalog.all_sources for flow in it.login_flows(name)]
         return self._auths[key]
 
     def _stop_offering(self, name: str) -> None:
