@@ -109,6 +109,17 @@ async def test_an_upstreams_call_tool_does_not_get_around_visible(reach):
             await client.call_tool("call_tool", {"name": "drop"})
 
 
+async def test_a_visible_that_is_an_empty_table_hides_everything():
+    class Shown(set):
+        def __call__(self, user, entry):
+            return entry.name in self
+
+    server = Server("s", visible=Shown())
+    server.tool(lambda: "dropped", name="drop")
+    async with server, Client.local(server) as client:
+        assert await client.list_tools() == []
+
+
 async def test_metrics_need_their_scope_and_name_nothing_of_one_user():
     def authorize(request):
         return User(name := request.headers["x-user"], ["aifei:metrics"] if name == "scraper" else [])

@@ -77,8 +77,8 @@ def make_proxy(server: ServerConfig, login: ProxyConfig) -> "OAuthProxy":
         raise login.error("", "needs `baseUrl`, the URL at which browsers reach this server")
     settings: dict[str, Any] = {"base_url": server.base_url, "path": server.base_path}
     settings |= login.given(but=("admit",))
-    # A reload that has failed may have left no rule.
-    settings["allow"] = login.admit.function() if login.admit else login.allow or (lambda account: False)
+    if login.admit:
+        settings["allow"] = login.admit.function()
     settings["clients"] = {id: client.given() for id, client in (login.clients or {}).items()}
     with login.blamed():
         return OAuthProxy(**settings)

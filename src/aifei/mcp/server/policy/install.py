@@ -64,7 +64,7 @@ def report_calls(pipeline: Pipeline, dispatcher: Dispatcher, observer: Observer)
 
 def rules_in(options: Mapping[str, Any]) -> tuple[Visible | None, "ServerOverrides | None"]:
     """Return a server's `visible` and `overrides` as its catalog takes them. Raises TypeError or ValueError."""
-    visible = _hiding_on_failure(given) if (given := options.get("visible")) else None
+    visible = None if (given := options.get("visible")) is None else _hiding_on_failure(given)
     if not options.get("overrides"):
         return visible, None
     from ..catalog.server_overrides import ServerOverrides
