@@ -58,10 +58,12 @@ class OverrideMap:
                 raise ValueError(f"{option}[{key!r}] has a `body`, which needs a tool's name or a glob as its key")
         self.filters = {key: NameFilter([key], (), prefix) for key in self.by_key}
         self._patterns = [key for key in self.by_key if is_pattern(key) or "[" in key]
+        self._any_pattern = NameFilter(self._patterns, (), prefix)
         self._others = self.by_key.keys() - self._patterns
 
     def _fitting(self, names: Collection[str], shown: str, **about: Any) -> Override:
-        patterns = [key for key in self._patterns if self.filters[key](*names, **about)]
+        candidates = self._patterns if self._any_pattern(*names, **about) else ()
+        patterns = [key for key in candidates if self.filters[key](*names, **about)]
         # A tool's own name says more than a pattern does, so it comes last.
         spelled_out = [name for name in dict.fromkeys((shown, *names)) if name in self._others]
         return merged(*(self.by_key[key] for key in (*patterns, *spelled_out)))
