@@ -110,7 +110,7 @@ class Connection:
     @property
     def stateless(self) -> bool:
         """Whether the upstream is known to keep no session."""
-        return self.version >= FIRST_STATELESS
+        return (self.client.protocol_version or "") >= FIRST_STATELESS
 
     @property
     def following(self) -> bool:

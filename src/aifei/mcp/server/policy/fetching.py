@@ -1,6 +1,9 @@
 """The policy that bounds the bytes of answers that are arriving from APIs and upstreams."""
 
 import asyncio
+from typing import Any
+
+from msgspec import Struct
 
 from ....concurrency import Account, Shares, settle
 from ....concurrency.room import room
@@ -33,11 +36,11 @@ class Fetching:
             return rest
 
         async def run(exchange: Exchange) -> Result:
-            token = room.set((answer := _Answer(self, exchange)).hold)
+            token = room.set((answer := _Answer(self, exchange, asyncio.current_task(exchange.loop))).hold)
             try:
                 return await rest(exchange)
             finally:
-                answer.task = None
+                answer.task = answer.exchange = None
                 if answer.size:
                     self.resize(answer, 0)
                 room.reset(token)
@@ -46,8 +49,8 @@ class Fetching:
 
     async def wait_for_room(self, answer: "_Answer", size: int) -> None:
         """Count an answer at this size, and return when more of it may be read."""
-        if not answer.size:
-            answer.account = self._budgets.account(answer.account)
+        if not answer.size and (exchange := answer.exchange):
+            answer.account, answer.owner = self._budgets.account(exchange.account), exchange.owner
         self.resize(answer, size)
         while size and not self._may_grow(answer):
             if self._freed is None or self._freed.done() or self._freed.get_loop() is not asyncio.get_running_loop():
@@ -78,20 +81,20 @@ class Fetching:
         answer.size = size
 
 
-class _Answer:
+class _Answer(Struct, eq=False):
     """What has arrived of the answer to one call.
 
-    A connection that the call opens keeps its context, and so this. It must therefore not lead to the call's result.
+    A connection that the call opens keeps its context, and so this. It must therefore not lead to a call that has ended.
     """
 
-    __slots__ = ("_fetching", "account", "owner", "size", "task")
-
-    def __init__(self, fetching: Fetching, exchange: Exchange) -> None:
-        self._fetching, self.owner, self.task = fetching, exchange.owner, asyncio.current_task()
-        self.account: Account = exchange.account
-        self.size = 0
+    fetching: Fetching
+    exchange: Exchange | None
+    task: asyncio.Task[Any] | None
+    size: int = 0
+    account: Account = None  # This and the owner are looked up when the first bytes are counted.
+    owner: str | None = None
 
     async def hold(self, size: int) -> None:
         # A task that the call has started may read a stream that other calls share, and must not wait for this one.
         if (size or self.size) and asyncio.current_task() is self.task:
-            await self._fetching.wait_for_room(self, size)
+            await self.fetching.wait_for_room(self, size)
