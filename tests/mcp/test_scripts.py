@@ -327,3 +327,37 @@ async def test_an_upstreams_run_code_gets_around_no_rule_and_is_not_for_scripts(
     assert ("shop_run_code" in [tool.name for tool in await run.client.list_tools()]) == (not rules)
     assert (await run("await shop_run_code(code='1')")).is_error
     assert (await run("await shop_get_customer(id=1)")).text == '{"name":"c1"}'
+
+
+def test_scripts_run_after_the_main_thread_has_returned():
+    program = (
+        "import threading\n"
+        "from aifei.mcp import Server, SyncClient\n"
+        "client = SyncClient.local(Server(code=True))\n"
+        "def later():\n"
+        "    threading.main_thread().join()\n"
+        "    print(client.call_tool('run_code', {'code': '1 + 1'}).text)\n"
+        "client.list_tools()\n"
+        "threading.Thread(target=later).start()"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=100)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "2\n", "")
+
+
+@pytest.mark.parametrize("work", ["pass", "print(end=' ' * (n % 1000 == 0))", "time.sleep(0.001)"])
+def test_a_running_script_does_not_keep_a_program_alive(work):
+    code = f"import time\nawait begun()\nfor n in range(10**12): {work}"
+    program = (
+        "import contextlib, threading\n"
+        "from aifei.mcp import Limits, McpError, Server, SyncClient\n"
+        "server, begun = Server(code=True, limits=Limits(script_compute=40, script_timeout=40)), threading.Event()\n"
+        "server.tool(lambda: begun.set(), name='begun')\n"
+        "def call():\n"
+        "    with contextlib.suppress(McpError):\n"
+        f"        SyncClient.local(server).call_tool('run_code', {{'code': {code!r}}})\n"
+        "threading.Thread(target=call, daemon=True).start()\n"
+        "begun.wait()\n"
+        "threading.Event().wait(0.2)"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=30)
+    assert (done.returncode, done.stderr) == (0, "")

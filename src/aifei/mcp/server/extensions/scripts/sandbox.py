@@ -1,7 +1,6 @@
 """The pool of processes in which scripts are checked and run, and what a script's failure says."""
 
 import asyncio
-import contextlib
 import os
 import re
 from concurrent.futures import Future
@@ -103,8 +102,7 @@ class Sandbox(Service):
             pool.__exit__(None, None, None)
 
     def _release(self, process: Process) -> None:
-        with contextlib.suppress(RuntimeError):  # The interpreter is exiting, and has joined the thread.
-            self._closing = [*(each for each in self._closing if not each.done()), process.close()]
+        self._closing = [*(each for each in self._closing if not each.done()), process.close()]
 
     async def run(self, script: Script) -> Any:
         """Check a script, run it, and return its last expression. Raises `ToolError`.
