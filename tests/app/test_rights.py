@@ -216,6 +216,33 @@ async def test_a_finished_tasks_result_needs_the_right_to_its_tool(now, is_mount
         assert "secret" in (await send("tasks/get", taskId=id)).body
 
 
+@pytest.mark.parametrize("keep_results", [None, 1000])
+@pytest.mark.parametrize("ending", ["text", "raise ValueError(text)", "text * 1000"])
+async def test_a_scripts_task_needs_the_rights_to_what_it_called(ending, keep_results):
+    tokens = Tokens(b=(before := User("bob", ["hr"])))
+    server = Server("s", authorize=tokens, code=True, keep_results=keep_results)
+    server.tool(lambda: "secret", name="salaries", scopes=["hr"])
+
+    @server.tool(task="manual")
+    async def slow(ctx: Context) -> bool:
+        return await ctx.start_task()
+
+    async with serving(server.asgi()) as url, aiohttp.ClientSession() as http:
+
+        async def send(method, **params):
+            able = {"extensions": {"io.modelcontextprotocol/tasks": {}}}
+            return await Wire(http, url).stateless(method, {"Authorization": "Bearer b"}, capabilities=able, **params)
+
+        code = f"await slow()\ntext = await salaries()\n{ending}"
+        id = (await send("tools/call", name="run_code", arguments={"code": code})).reply["result"]["taskId"]
+        while (await send("tasks/get", taskId=id)).reply["result"]["status"] == "working":
+            await asyncio.sleep(0.01)
+        tokens["b"] = User("bob")
+        assert "from salaries, which you may no longer use" in (await send("tasks/get", taskId=id)).body
+        tokens["b"] = before
+        assert "secret" in (await send("tasks/get", taskId=id)).body
+
+
 async def until_listed(client, name):
     async with asyncio.timeout(60):
         while name not in await names(client):

@@ -26,7 +26,7 @@ from .catalog.health import Health, health_by_name
 from .catalog.invoker import Invoker, exception_types
 from .catalog.methods import Listings, Uses, foresee
 from .catalog.source import Source
-from .catalog.standing import as_served_now, may_read_result
+from .catalog.standing import as_served_now, lost_tool
 from .context import Contexts
 from .core.admission import Admission
 from .core.budgets import Budgets
@@ -258,8 +258,8 @@ class Parts:
         if self.tasks is None:
             from .calls.tasks import Tasks
 
-            may_read = functools.partial(may_read_result, self.catalog)
-            self.tasks = tasks = Tasks(self.cluster, self.sessions, self.limits, self.budgets, may_read)
+            lost = functools.partial(lost_tool, self.catalog)
+            self.tasks = tasks = Tasks(self.cluster, self.sessions, self.limits, self.budgets, lost)
             self.lifecycle.services.append(tasks)
             self.pipeline.add_methods(*tasks.methods())
             self.profile.extensions[messages.TASKS_EXTENSION] = {}

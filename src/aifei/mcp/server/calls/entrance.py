@@ -13,7 +13,7 @@ from ....concurrency import Account
 from ...protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, RpcError
 from ...protocol.types import ASKS
 from ..core.errors import as_rpc_error
-from ..core.exchange import Exchange, Mode, Result
+from ..core.exchange import Exchange, Mode, Origin, Record, Result
 from ..core.methods import Handler, Method
 from ..limits import Limits
 from ..state.cluster import Cluster
@@ -49,7 +49,7 @@ class TaskRunner(Protocol):
     def require(self, exchange: Exchange) -> None:
         """Raise `RpcError` unless this client can follow a task."""
 
-    async def adopt(self, tool: str, source: str, call: Call) -> Result:
+    async def adopt(self, tool: Origin, record: Record, call: Call) -> Result:
         """Make a call a task, and return the result that tells the client so."""
 
     def spooled(self, account: Account, result: Result) -> Awaitable[Result] | None:
@@ -167,7 +167,9 @@ class Entrance:
         elif responses:
             raise RpcError(INVALID_PARAMS, "inputResponses need the requestState that came with their questions.")
         if handler.task and (tasks := self._tasks()) and tasks.allowed(exchange):
-            call.to_task = functools.partial(tasks.adopt, handler.name, source)
+            call.to_task = functools.partial(
+                tasks.adopt, Origin(handler.name, source, exchange.source), exchange.record
+            )
             call.starts_as_task = handler.task != "manual"
 
     async def _next_result(self, call: Call) -> Result:

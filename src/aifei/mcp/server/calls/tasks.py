@@ -18,7 +18,7 @@ from ...protocol import messages
 from ...protocol.errors import FORBIDDEN, INTERNAL_ERROR, INVALID_PARAMS, RpcError, missing_capability
 from ...protocol.messages import TASK_PROGRESS_KEY, TASKS_EXTENSION, error_body
 from ..core.budgets import SMALL, Budgets, Claim
-from ..core.exchange import Exchange, Result
+from ..core.exchange import Exchange, Origin, Record, Result
 from ..core.lifecycle import Service
 from ..core.methods import Method
 from ..core.params import Params
@@ -36,8 +36,8 @@ _log = logging.getLogger("aifei.mcp")
 _WAIT_FOR_ROOM = 30.0
 _UNFINISHED = ("working", "input_required")
 
-MayRead = Callable[[str, str, Exchange], Awaitable[bool]]
-"""Tells whether a caller may use the tool with this name, of the source with this key."""
+LostTool = Callable[[list[Origin], Exchange], Awaitable[str | None]]
+"""Gives the name of one of these tools that a caller may no longer use."""
 
 
 class _TaskParams(Params):
@@ -56,10 +56,10 @@ def _failed(message: str) -> Result:
 class _Task:
     """A running task, and its state as a client sees it."""
 
-    def __init__(self, id: str, call: Call, tool: list[str], ttl: float, term: int, room: Claim) -> None:
+    def __init__(self, id: str, call: Call, tool: Origin, record: Record, ttl: float, term: int, room: Claim) -> None:
         self.id, self.key, self.call = id, f"task:{id}", call
         self.owner, self.account = call.exchange.owner, call.exchange.account
-        self.tool = tool  # Its name, and the key of its source.
+        self._tool, self._record = tool, record
         self.term = term  # The worker's lease under which the task was last known not to be given up.
         self.room = room  # What its outcome holds of `max_task_results`.
         self.outcome: Result | None = None
@@ -71,6 +71,11 @@ class _Task:
         self.saving = asyncio.Lock()  # An older view must not overtake a newer one.
         self._last: Result = {}
         self._head: Result = {"taskId": id, "createdAt": _now(), "ttlMs": int(ttl * 1000)}
+
+    @property
+    def tools(self) -> list[Origin]:
+        """The tools that its result is from."""
+        return [self._tool, *self._record.used]
 
     def view(self) -> Result:
         if (state := self._state()) != self._last:
@@ -112,9 +117,9 @@ class Tasks(Service):
     """The tasks that run on this worker, and the methods by which a client follows one."""
 
     def __init__(
-        self, cluster: Cluster, sessions: Sessions, limits: Limits, budgets: Budgets, may_read: MayRead
+        self, cluster: Cluster, sessions: Sessions, limits: Limits, budgets: Budgets, lost_tool: LostTool
     ) -> None:
-        self._may_read = may_read
+        self._lost_tool = lost_tool
         self._cluster, self._sessions, self._limits, self._budgets = cluster, sessions, limits, budgets
         self._running: dict[str, _Task] = {}
         self._waiting_for_room: set[_Task] = set()
@@ -143,7 +148,7 @@ class Tasks(Service):
         if not self.allowed(exchange):
             raise missing_capability(TASKS_EXTENSION, {"extensions": {TASKS_EXTENSION: {}}})
 
-    async def adopt(self, tool: str, source: str, call: Call) -> Result:
+    async def adopt(self, tool: Origin, record: Record, call: Call) -> Result:
         """Make a call a task. It is on record before the client hears of it."""
         cluster, budgets, owner = self._cluster, self._budgets, call.exchange.account
         await cluster.join()
@@ -157,7 +162,7 @@ class Tasks(Service):
             raise budgets.task_results.refusal()
         place = budgets.tasks.claim(owner, 1)
         room = budgets.task_results.claim(owner)
-        task = _Task(cluster.mint(), call, [tool, source], self._limits.task_ttl, cluster.term, room)
+        task = _Task(cluster.mint(), call, tool, record, self._limits.task_ttl, cluster.term, room)
         self._running[task.id] = task
         try:
             await self._save(task, view := task.view())
@@ -189,7 +194,7 @@ class Tasks(Service):
         return self._cluster.leased(task.term) and not task.call.task.done()
 
     async def _save(self, task: _Task, view: Result) -> None:
-        fields = {"owner": to_json(task.owner), "tool": to_json(task.tool), "view": to_json(view)}
+        fields = {"owner": to_json(task.owner), "tools": msgspec.json.encode(task.tools), "view": to_json(view)}
         async with task.saving:
             await self._cluster.backend.write(task.key, fields, max(task.expires - time.monotonic(), 1))
 
@@ -268,22 +273,22 @@ class Tasks(Service):
         finally:
             self._waiting_for_room.discard(task)
 
-    async def _read(self, exchange: Exchange) -> tuple[Result, list[str]]:
-        """Return a task's view, and its tool if that is on record."""
+    async def _read(self, exchange: Exchange) -> tuple[Result, list[Origin]]:
+        """Return a task's view, and the tools that are on record for it."""
         id, cluster = exchange.params.task_id, self._cluster
         self.require(exchange)
         task = self._running.get(id)
         if task and task.owner == exchange.owner:
             self._note_poll(id)
             if cluster.leased(task.term):
-                return task.view(), task.tool
+                return task.view(), task.tools
         worker = cluster.holder(id)
         # This is asked first, because the worker may finish the task and leave.
         alive = task is not None or (worker is not None and await cluster.alive(worker))
         record = await cluster.backend.read(f"task:{id}")
         if record.get("owner") != to_json(exchange.owner):
             raise RpcError(INVALID_PARAMS, "The task is unknown or has expired.")
-        tool = msgspec.json.decode(record.get("tool", b"[]"), type=list[str])
+        tools = msgspec.json.decode(record.get("tools", b"[]"), type=list[Origin])
         members = messages.members(record.get("final") or record["view"])
         view: Result = {name: raw if name == "result" else msgspec.json.decode(raw) for name, raw in members.items()}
         if view["status"] in _UNFINISHED and alive and worker:
@@ -294,14 +299,14 @@ class Tasks(Service):
             # It has a field of its own, so that the end stays the same even if that worker only slept.
             fields, ttl = {"final": to_json(final)}, view["ttlMs"] / 1000
             if await cluster.backend.write_unless(f"worker:{worker}", f"task:{id}", fields, ttl):
-                return final, tool
-        return view, tool
+                return final, tools
+        return view, tools
 
     async def _get(self, exchange: Exchange) -> Result:
-        id, (view, tool) = exchange.params.task_id, await self._read(exchange)
+        id, (view, tools) = exchange.params.task_id, await self._read(exchange)
         # A task that is still running is ended when its right does. What has ended is judged here.
-        if tool and view["status"] in ("completed", "failed") and not await self._may_read(tool[0], tool[1], exchange):
-            raise RpcError(FORBIDDEN, f"This task is from {tool[0]}, which you may no longer use.")
+        if view["status"] in ("completed", "failed") and (tool := await self._lost_tool(tools, exchange)):
+            raise RpcError(FORBIDDEN, f"This task is from {tool}, which you may no longer use.")
         if view["status"] not in _UNFINISHED:
             if worker := self._cluster.holder(id):
                 self._cluster.hint(worker, "delivered", id)

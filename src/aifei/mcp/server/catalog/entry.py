@@ -79,6 +79,11 @@ class Entry:
         return self.name
 
     @property
+    def source_key(self) -> str:
+        """What tells its source from the others, also after a reload."""
+        return self.source.key
+
+    @property
     def is_personal(self) -> bool:
         """Whether it comes from one user's own lists, so that its name may be that user's secret."""
         return False

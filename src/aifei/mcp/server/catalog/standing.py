@@ -1,8 +1,9 @@
 """How a user stands now with an entry whose call began earlier, perhaps under other rules."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ..core.exchange import Exchange
+from ..core.exchange import Exchange, Origin, replace
 from ..core.identity import User
 from ..core.rights import Standing
 from .catalog import Catalog
@@ -34,12 +35,15 @@ def as_served_now(catalog: Catalog, entry: Entry, exchange: Exchange) -> tuple[E
     return None if present is Standing.REFUSED else catalog.overridden(entry), present
 
 
-async def may_read_result(catalog: Catalog, tool: str, source: str, exchange: Exchange) -> bool:
-    """Tell whether a caller may still use the tool that a stored result is from. `source` is its source's key."""
-    catalog = catalog.part_for(exchange.source)
-    found = await catalog.find("tools", tool, exchange)
-    entries = [found[0]] if found else await catalog.unlisted("tools", tool, exchange)
-    return any(it.source.key == source and catalog.shows(it, exchange.user) for it in entries)
+async def lost_tool(catalog: Catalog, tools: Iterable[Origin], exchange: Exchange) -> str | None:
+    """Return one of the tools that a stored result is from, if the caller may no longer use it."""
+    for tool, key, source in tools:
+        part, asking = catalog.part_for(source), replace(exchange, source=source)
+        found = await part.find("tools", tool, asking)
+        entries = [found[0]] if found else await part.unlisted("tools", tool, asking)
+        if not any(it.source.key == key and part.shows(it, exchange.user) for it in entries):
+            return tool
+    return None
 
 
 def _own(catalog: Catalog, entry: Entry) -> Entry | Standing:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from .exchange import Exchange, Result, replace
+from .exchange import Exchange, Origin, Result, replace
 from .methods import Method
 from .pipeline import nested_request
 from .rights import Rights
@@ -25,4 +25,8 @@ async def delegate(
     """
     inner = nested_request(await rights.require(outer), method, params, outer.inherited)
     inner.record.for_script = for_script
-    return await method.run(replace(inner, source=source, threads=None, on_progress=on_progress))
+    try:
+        return await method.run(replace(inner, source=source, threads=None, on_progress=on_progress))
+    finally:
+        if method.name == "tools/call" and inner.record.ran and (tool := inner.record.entry):
+            outer.record.used |= {Origin(tool.name, tool.source_key, source), *inner.record.used}

@@ -6,7 +6,7 @@ import enum
 import os
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from msgspec import Raw, Struct, field, structs
 
@@ -87,6 +87,10 @@ class Named(Protocol):
     upstream: str | None
 
     @property
+    def source_key(self) -> str:
+        """What tells its source from the others, also after a reload."""
+
+    @property
     def is_personal(self) -> bool:
         """Whether it comes from one user's own lists."""
 
@@ -100,6 +104,14 @@ class Mode(enum.Enum):
     FORWARDED = "forwarded"  # The request brings answers for a call that is parked on another worker.
 
 
+class Origin(NamedTuple):
+    """A tool that a result came from: its listed name, the key of its source, and `Exchange.source` of its call."""
+
+    tool: str
+    key: str
+    source: str | None
+
+
 class Record(Struct, eq=False):
     """What one server has made of a request, for its own audit log and reply. A nested request has its own."""
 
@@ -111,6 +123,7 @@ class Record(Struct, eq=False):
     changed_params: Params | None = None  # Set by middleware that has passed on other parameters.
     cache_hints: Result | None = None  # How long a client may keep the result.
     for_script: bool = False  # The result goes to a script, and only what that returns reaches the client.
+    used: frozenset[Origin] = frozenset()  # The tools that its script or agent has run. Its result has their data.
     incomplete: bool = False  # A listing lacks the part of a source that is down or slow.
 
     def note(self, **notes: Any) -> None:

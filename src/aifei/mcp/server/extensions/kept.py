@@ -1,7 +1,6 @@
 """Keeping large results on the server: the stage that sends an outline in their place, and the tool `read_result`."""
 
 import logging
-import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -15,12 +14,12 @@ from ...protocol.errors import RpcError, ToolError
 from ..catalog.catalog import Catalog
 from ..catalog.entry import Entry
 from ..catalog.source import Source
-from ..catalog.standing import may_read_result
+from ..catalog.standing import lost_tool
 from ..catalog.view import Segment, View
 from ..context import Context
-from ..core.exchange import CallState, Exchange, Result, replace
+from ..core.exchange import Exchange, Origin, Result
 from ..core.methods import Handler, Method
-from ..state.kept import KeptResult, KeptResults, Origin
+from ..state.kept import KeptResult, KeptResults
 from .own_tool import OwnTool
 
 _log = logging.getLogger("aifei.mcp")
@@ -39,9 +38,8 @@ class _ReadResult(OwnTool):
                 "You have no result with this id. It has expired (Limits.kept_ttl), or has made room for your newer"
                 " ones (Limits.max_kept). If its tool is safe to repeat, call that again."
             )
-        for tool, key, source in result.tools:
-            if not await may_read_result(self._catalog, tool, key, replace(exchange, source=source)):
-                raise ToolError(f"This result is from {tool}, which you may no longer use.")
+        if tool := await lost_tool(self._catalog, result.tools, exchange):
+            raise ToolError(f"This result is from {tool}, which you may no longer use.")
         page = await concurrency.call(kept.read, result.text, self._limit, **given)
         return {"content": [types.TextContent(page)]}
 
@@ -82,8 +80,6 @@ class Keeping(Source):
         self._catalog, self._records, self._limit, self._can_return = catalog, records, limit, can_return
         self._reader = _ReadResult(catalog, records, limit)
         self.put(self._reader)
-        # The tools that each running script or agent has called. Its result needs the rights to those too.
-        self._called: weakref.WeakKeyDictionary[CallState, set[Origin]] = weakref.WeakKeyDictionary()
 
     def narrow(self, view: View) -> View:
         """Return what a listing shows of a view: a tool whose result may be kept has no output schema."""
@@ -104,18 +100,9 @@ class Keeping(Source):
                 return await self._outlined(msgspec.json.decode(data), entry, exchange) or result
             return result
 
-        async def note(exchange: Exchange) -> Result:
-            result = await rest(exchange)
-            if isinstance(entry := exchange.record.entry, Entry):
-                self._called.setdefault(exchange.state, set()).add(
-                    Origin(entry.name, entry.source.key, exchange.source)
-                )
-            return result
-
         def run(exchange: Exchange) -> Awaitable[Result]:
-            if exchange.nested:  # A script, an agent or a gateway needs the whole.
-                return note(exchange)
-            return keep(exchange) if exchange.source is None else rest(exchange)  # One source has no read_result.
+            # A script, an agent or a gateway needs the whole, and one source has no read_result.
+            return rest(exchange) if exchange.nested or exchange.source is not None else keep(exchange)
 
         return run if method.name == "tools/call" else rest
 
@@ -135,7 +122,7 @@ class Keeping(Source):
         text, notes = await concurrency.call(kept.separate, texts, structured)
         if len(text.encode()) <= self._limit:
             return None
-        tools = [Origin(entry.name, entry.source.key, None), *self._called.get(exchange.state, ())]
+        tools = [Origin(entry.name, entry.source.key, None), *exchange.record.used]
         try:
             id = await self._records.write(exchange, KeptResult(text, tools))
         except RpcError as error:  # The tool has run, and its result must not be lost.

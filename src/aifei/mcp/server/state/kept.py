@@ -9,7 +9,7 @@ import msgspec
 
 from ....concurrency import Account
 from ..core.budgets import Budgets, Claim
-from ..core.exchange import Exchange
+from ..core.exchange import Exchange, Origin
 from ..core.lifecycle import Service
 from ..limits import Limits
 from .cluster import Cluster
@@ -17,14 +17,6 @@ from .user_state import caller_key
 
 FORMAT_VERSION = 1
 _RECORD_BYTES = 512  # What a record counts as besides its text.
-
-
-class Origin(NamedTuple):
-    """A tool that a result came from: its listed name, the key of its source, and `Exchange.source` of its call."""
-
-    tool: str
-    key: str
-    source: str | None
 
 
 class KeptResult(NamedTuple):
