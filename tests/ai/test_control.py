@@ -247,7 +247,7 @@ async def test_found_tools_become_real_tools_and_approval_sees_the_true_call(ven
 
 
 @pytest.mark.parametrize(
-    ("count", "settings", "offered"), [(127, {}, 128), (128, {}, 1), (50, {"context_length": 1000}, 1)]
+    ("count", "settings", "offered"), [(126, {}, 127), (127, {}, 1), (128, {}, 1), (50, {"context_length": 1000}, 1)]
 )
 async def test_an_agent_searches_by_itself_when_it_has_too_many_tools(vendor, count, settings, offered):
     vendor.script("Hi")

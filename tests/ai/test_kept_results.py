@@ -2,7 +2,7 @@
 
 import pytest
 
-from aifei.ai import Agent, Conversation, ToolError
+from aifei.ai import Agent, Conversation, FunctionTool, ToolError
 from tests.ai.vendors import Calls
 
 LOG = "".join(f"ERROR {n}\n" if n == 4000 else f"INFO step {n} is done\n" for n in range(9000)) + "FATAL disk full"
@@ -62,3 +62,19 @@ async def test_the_outline_names_the_reader_when_a_tool_has_its_name(vendor):
     await Agent(vendor.model(), tools=[log, read_result]).ask("Why?")
     outline, line = vendor.seen[2].results
     assert "call read_result_ with" in outline and line == "FATAL disk full"
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+async def test_tools_that_fill_every_place_leave_one_for_reading(vendor, pinned):
+    others = [FunctionTool.from_function(lambda: 1, name=f"other{n}", pinned=pinned) for n in range(3)]
+    vendor.script(Calls(("log", {})), read(find="error"), "Done")
+    await Agent(vendor.model(max_tools=4), tools=[log, *others]).ask("Why did it fail?")
+    assert all(len(request.tools) <= 4 for request in vendor.seen) and "read_result" in vendor.seen[1].tools
+    assert vendor.seen[2].results[-1] == "Matches: 1\n[4000]: ERROR 4000"
+
+
+@pytest.mark.parametrize("search", [None, True])
+async def test_reading_never_takes_the_last_place_of_a_real_tool(vendor, search):
+    vendor.script(Calls(("log", {})), "Done")
+    await Agent(vendor.model(max_tools=2), tools=[log, lambda: 1], search=search).ask("Why did it fail?")
+    assert "log" in vendor.seen[1].tools and vendor.seen[1].results[0].endswith("FATAL disk full")

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _MOST_FOUND = 32  # So many of the most recently found or used tools stay on offer.
 _MOST_LISTS = 64
+_LEAST_IN_SEARCH = 2  # The tool that searches, and one that it has found.
 _FEW = 8  # Searching so few tools would save no room.
 
 
@@ -58,7 +59,9 @@ class Selection:
 
     def has_room(self, model: ModelSettings) -> bool:
         """Tell whether a model can take one more tool."""
-        return bool(self.search_tool or not model.max_tools or len(self.toolbox.named) < model.max_tools)
+        return not model.max_tools or model.max_tools > (
+            _LEAST_IN_SEARCH if self.search_tool else len(self.toolbox.named)
+        )
 
     def is_own(self, tool: object) -> bool:
         """Tell whether a tool is one that the agent has added, to search its tools or to read a kept result."""
@@ -87,8 +90,8 @@ class Selection:
         """Return the tools for the next request to a model. `wanted` names one that the model has to call."""
         if self.search_tool is None:
             return self.toolbox
-        always = [name for name, tool in self._searched if tool.pinned or tool in pinned]
-        always += [self.reader_name] if self.reader_name else []
+        always = [self.reader_name] if self.reader_name else []
+        always += [name for name, tool in self._searched if tool.pinned or tool in pinned]
         names = dict.fromkeys([self._search_name, *([wanted] if wanted else []), *always])
         most = min(len(names) + _MOST_FOUND, model.max_tools or len(self.toolbox.named))
         room = model.context_length // 2 if model.context_length else float("inf")
@@ -143,6 +146,6 @@ class Selections:
 
 def _too_many(toolbox: Toolbox, model: ModelSettings) -> bool:
     count = len(toolbox.named)
-    if model.max_tools and count > model.max_tools:
-        return True
+    if model.max_tools and (count > model.max_tools or count == model.max_tools > _LEAST_IN_SEARCH):
+        return True  # Tools that fill every place would leave none for `read_result`.
     return bool(model.context_length and count > _FEW and toolbox.tokens > model.context_length * 0.75)

@@ -94,7 +94,7 @@ class ChatOptions(ModelOptions, SamplingOptions, total=False):
     max_tools: Annotated[
         int | None,
         Option(
-            "With more tools, the model [searches them](agents.md#searching-many-tools). It is 128 for chat"
+            "With so many tools, the model [searches them](agents.md#searching-many-tools). It is 128 for chat"
             " completions, and 512 for Google."
         ),
     ]
