@@ -229,3 +229,26 @@ def test_a_logger_writes_information_to_standard_error():
     code = "from aifei.compat import get_logger; log = get_logger('a'); log.debug('no'); log.info(log.name)"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert (run.stdout, run.stderr) == ("", "fastmcp.a\n")
+
+
+@pytest.mark.parametrize("kind", [FastMCP, SdkFastMCP, MCPServer])
+async def test_a_description_keeps_what_it_says_of_results(kind):
+    server = kind()
+
+    @server.tool
+    def weigh(item: str) -> float:
+        """Weigh an item.
+
+        Args:
+            item: Its name.
+
+        Returns:
+            The weight in grams.
+
+        Raises:
+            KeyError: If there is no such item.
+        """
+
+    [tool] = await server.list_tools()
+    assert "in grams" in tool.description and "no such item" in tool.description
+    assert ("Its name" in tool.description) != ("Its name" in str(tool.input_schema))

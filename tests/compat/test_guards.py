@@ -1,6 +1,7 @@
 """Whatever guards something is honoured or refused, and never ignored."""
 
 import asyncio
+import time
 
 import aiohttp
 import pytest
@@ -9,7 +10,7 @@ from starlette.responses import JSONResponse
 import aifei.mcp
 from aifei import compat
 from aifei.compat import Client, FastMCP, MCPServer, Middleware, ToolError
-from tests.support import free_port, serving, wait_for_port
+from tests.support import free_port, serving, until, wait_for_port
 
 TOKENS = {"good": {"client_id": "ann", "scopes": ["read"]}, "weak": {"client_id": "bob"}}
 TOKENS["old"] = TOKENS["good"] | {"expires_at": 1}
@@ -79,6 +80,30 @@ async def test_tokens_hosts_and_routes_over_http():
         assert (response.status, await response.json()) == (201, ["a", 1])
     running.cancel()
     await asyncio.wait([running])
+
+
+async def test_a_call_outlasts_the_expiry_of_its_token():
+    asked = []
+
+    class Expiring(compat.TokenVerifier):
+        async def verify_token(self, token):
+            asked.append(token)
+            return compat.AccessToken(token, "ann", expires_at=expires)
+
+    server, expires = FastMCP(auth=Expiring(), limits=aifei.mcp.Limits(recheck=0.05)), time.time() + 600
+
+    @server.tool
+    async def slow() -> float:
+        await until(lambda: time.time() > expires)
+        asked.clear()
+        await until(lambda: len(asked) > 2)
+        return compat.get_access_token().expires_at
+
+    async with serving(server.http_app()) as url:
+        async with aifei.mcp.Client.http(f"{url}/mcp", headers={"Authorization": "Bearer t"}) as client:
+            await client.list_tools()
+            expires = time.time() + 3
+            assert float((await client.call_tool("slow")).text) == expires
 
 
 async def test_the_allowed_origins_hold_in_an_app():

@@ -46,6 +46,8 @@ class TokenVerifier:
         if not set(self.required_scopes or ()) <= set(found.scopes):
             raise MissingScopes(self.required_scopes)
         claims = {**(found.claims or {}), "client_id": found.client_id}
+        if found.expires_at is not None:  # A running call outlasts its token's expiry, but not its revocation.
+            claims["exp"] = found.expires_at
         # Many people may share one client, and must not share its sessions and state.
         subject = found.subject or claims.get("sub")
         return User(str(subject or found.client_id), found.scopes, claims)

@@ -245,4 +245,6 @@ def get_access_token() -> AccessToken | None:
     if (ctx := current()) is None or (user := ctx.native.user) is None:
         return None
     token, client = bearer_token(ctx.request) if ctx.request else "", user.claims.get("client_id", user.id)
-    return AccessToken(token, client, list(user.scopes), subject=user.id, claims=dict(user.claims))
+    return AccessToken(
+        token, client, list(user.scopes), user.claims.get("exp"), subject=user.id, claims=dict(user.claims)
+    )

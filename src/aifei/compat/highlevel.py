@@ -148,6 +148,7 @@ class DecoratedServer(Hosted, AnyTypeArguments):
         entry.server, entry.dialect, entry.takes_context = self, self._dialect, True
         entry.use_threads(self._threads if run_in_thread is None else None if run_in_thread else OnTheLoop(1))
         entry.function.splits_docstring = not self._dialect.sdk
+        entry.function.describes_results = True  # FastMCP 2 sends these sections, and its servers count on that.
         self._parts.add_entry(entry)
 
     def tool(self, function: Any = None, /, **options: Any) -> Any:

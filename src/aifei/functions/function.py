@@ -71,6 +71,7 @@ class Function:
         self.name: str = getattr(self._source, "__name__", type(self._source).__name__)
         self.injected: str | None = None
         self.splits_docstring = True  # False leaves the section on parameters in the description.
+        self.describes_results = False  # True leaves the sections on results and exceptions there.
         if isinstance(schema, str) and not schema.strip():
             schema = {"type": "object", "properties": {}}
         self._validator = None if schema is None else Validator(schema)
@@ -187,6 +188,8 @@ class Function:
         parsed = docstring_parser.parse(text)
         described = {entry.arg_name: entry.description for entry in parsed.params if entry.description}
         kept = re.sub(_PARAMETER_SECTION, "", text + "\n") if described else text + "\n"
+        if self.describes_results:
+            return kept.strip() or None, described
         # A docstring that says only what is returned has no other words for the tool.
         return re.sub(_RESULT_SECTION, "", kept).strip() or kept.strip() or None, described
 
