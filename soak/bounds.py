@@ -14,7 +14,7 @@ import aiohttp
 import trustme
 from aiohttp import web
 
-from tests.mcp.wire import mirrors, request
+from tests.http.wire import mirrors, request
 from tests.workers.fleet import Fleet, worker_command
 from tests.workers.wire import raw_request
 

@@ -10,7 +10,7 @@ import redis.asyncio
 
 from soak.faults import Callers
 from soak.run import WAYS, connect
-from tests.mcp.wire import mirrors, request
+from tests.http.wire import mirrors, request
 from tests.workers.fleet import Fleet
 from tests.workers.wire import HANDSHAKE, STATELESS, eventually
 

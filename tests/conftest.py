@@ -4,6 +4,10 @@ import contextlib
 
 import pytest
 
+from tests.ways import connect, reach, way
+
+__all__ = ["connect", "reach", "way"]
+
 
 @pytest.fixture
 async def stack():

@@ -18,7 +18,7 @@ from tests.app.test_revoking import assert_refused
 from tests.app.test_team import connect, failure, names
 from tests.gateway import notebook
 from tests.guarantees.world import model
-from tests.mcp.wire import Wire
+from tests.http.wire import Wire
 from tests.support import ROOT, serving, until
 
 ERAS = ["2026-07-28", "2025-11-25"]

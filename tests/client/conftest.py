@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.mcp.scripted import reply_to
+from tests.client.scripted import reply_to
 
 
 class Peer:

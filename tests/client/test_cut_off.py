@@ -10,7 +10,7 @@ import pytest
 
 from aifei.mcp import Client, RequestTimeout, Server, TransportError
 from aifei.mcp.protocol.messages import TASK_PROGRESS_KEY
-from tests.mcp.scripted import http_server, reply_to, response
+from tests.client.scripted import http_server, reply_to, response
 
 FORM = {"message": "Sure?", "requestedSchema": {"type": "object", "properties": {}}}
 OK = {"content": [{"type": "text", "text": "ok"}]}

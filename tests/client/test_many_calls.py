@@ -9,7 +9,7 @@ import warnings
 import pytest
 
 from aifei.mcp import Client, Server, TransportError
-from tests.mcp.scripted import http_server, reply_to, response
+from tests.client.scripted import http_server, reply_to, response
 from tests.support import need, serving, until
 
 

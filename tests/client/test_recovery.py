@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from aifei.mcp import Client, McpError, RpcError, Server, TransportError
-from tests.mcp.scripted import http_server, reply_to, response
+from tests.client.scripted import http_server, reply_to, response
 from tests.support import free_port, need, serving, until
 
 CHILD = """

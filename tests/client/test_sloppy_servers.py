@@ -7,7 +7,7 @@ import pytest
 
 from aifei.mcp import Client, RpcError, Server, TransportError
 from aifei.mcp.client.transports.peer import own_url
-from tests.mcp.scripted import http_server, reply_to, response
+from tests.client.scripted import http_server, reply_to, response
 from tests.support import serving
 
 

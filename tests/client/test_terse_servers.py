@@ -8,7 +8,7 @@ import pytest
 from aifei.ai import Agent, ChatModel
 from aifei.bridge import Provider
 from aifei.mcp import Client, McpError
-from tests.mcp.scripted import http_server, reply_to, response
+from tests.client.scripted import http_server, reply_to, response
 
 TOOLS = {"tools/list": {"tools": [{"name": "x", "inputSchema": {"type": "object"}}]}}
 

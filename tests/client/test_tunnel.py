@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 import trustme
 
 from aifei.mcp import Client
-from tests.mcp.scripted import http_server
-from tests.mcp.test_client import plainly
+from tests.client.scripted import http_server
+from tests.client.test_misbehaving_servers import plainly
 
 
 async def copy(reader, writer):

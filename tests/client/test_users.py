@@ -9,7 +9,7 @@ import pytest
 
 from aifei.mcp import Client, Context, RpcError, Server, SyncClient, TransportError, User
 from aifei.mcp.protocol.exchange import upstream_of
-from tests.mcp.scripted import http_server, reply_to, response
+from tests.client.scripted import http_server, reply_to, response
 from tests.support import free_port, serving, until
 
 HANDSHAKE, STATELESS = ERAS = ["2025-11-25", "2026-07-28"]

@@ -9,7 +9,7 @@ import pytest
 from pydantic import AliasChoices, AliasPath, BaseModel, Field
 
 from aifei.mcp import Client, Server
-from tests.functions.test_reported_values import served
+from tests.functions.test_signatures_and_results import served
 
 
 class ByAlias(BaseModel):

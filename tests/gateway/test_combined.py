@@ -10,8 +10,8 @@ from fastapi import FastAPI
 from aifei.mcp import Client, Context, McpError, Override, RpcError, Server, User
 from tests.gateway.scripted import Scripted
 from tests.gateway.test_users import ERAS, connect, mounting, names
-from tests.mcp.conftest import HANDSHAKE, STATELESS
 from tests.support import ROOT, free_port, serving, until
+from tests.ways import HANDSHAKE, STATELESS
 
 __all__ = ["connect"]
 

@@ -3,8 +3,8 @@
 import pytest
 
 from aifei.mcp import Client, Server, ToolError, User
-from tests.mcp.conftest import HANDSHAKE
 from tests.support import until
+from tests.ways import HANDSHAKE
 
 
 async def listen(stack, server, user):

@@ -8,8 +8,8 @@ from aifei.mcp import Client, RpcError, Server, User
 from aifei.mcp.client.connection import negotiation
 from tests.gateway.scripted import Scripted
 from tests.gateway.test_users import ERAS, connect, mounting
-from tests.mcp.conftest import HANDSHAKE, STATELESS
 from tests.support import serving, until
+from tests.ways import HANDSHAKE, STATELESS
 
 __all__ = ["connect"]
 

@@ -14,7 +14,7 @@ from aifei.mcp.server.gateway.source import MountedSource
 from aifei.search import Ranking
 from tests.gateway import notebook
 from tests.gateway.test_users import ERAS, connect, mounting
-from tests.mcp.test_policies import pair
+from tests.policies.test_policies import pair
 from tests.support import serving, until
 
 __all__ = ["connect", "pair"]

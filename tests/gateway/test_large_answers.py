@@ -13,7 +13,7 @@ from aiohttp import ClientSession, web
 
 from aifei.mcp import Client, Limits, RpcError, Server
 from tests.http.hosts import on_own_socket
-from tests.mcp.wire import request
+from tests.http.wire import request
 from tests.support import ROOT, until
 from tests.workers.fleet import worker_command
 

@@ -8,8 +8,8 @@ import pytest
 from aiohttp import web
 
 from aifei.mcp import Client, Server
-from tests.mcp.conftest import HANDSHAKE, STATELESS
 from tests.support import serving
+from tests.ways import HANDSHAKE, STATELESS
 
 CHILD = """
 from aifei.mcp import Server

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from aifei.mcp import Client, Context, Override, ResourceLink, RpcError, Server, User
-from tests.mcp.conftest import HANDSHAKE, STATELESS
 from tests.support import free_port, serving, until
+from tests.ways import HANDSHAKE, STATELESS
 
 
 @pytest.fixture(params=["remote", "in process"])

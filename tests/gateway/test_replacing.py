@@ -6,9 +6,9 @@ import pytest
 
 from aifei.mcp import Client, Mount, RpcError, Server, User
 from tests.gateway.scripted import Scripted
-from tests.mcp import sample
-from tests.mcp.conftest import HANDSHAKE, STATELESS
+from tests.server import sample
 from tests.support import until
+from tests.ways import HANDSHAKE, STATELESS
 
 
 async def test_an_unchanged_upstream_keeps_its_sessions_under_new_rules():

@@ -21,9 +21,9 @@ from aifei.mcp import (
 )
 from tests.gateway.frames import Recorder, problems
 from tests.gateway.scripted import Scripted
-from tests.mcp import sample
-from tests.mcp.conftest import HANDSHAKE, STATELESS
+from tests.server import sample
 from tests.support import node_peer, until
+from tests.ways import HANDSHAKE, STATELESS
 
 PAGE = {"mode": "url", "elicitationId": "e1", "url": "https://example.com/connect", "message": "Log in"}
 NEEDS_VISIT = {"error": {"code": -32042, "message": "More is needed.", "data": {"elicitations": [PAGE]}}}

@@ -8,9 +8,9 @@ import pytest
 
 from aifei.mcp import Client, Context, Limits, McpError, RpcError, Server, ToolError, User
 from tests.gateway.scripted import Scripted
-from tests.mcp import sample
-from tests.mcp.conftest import HANDSHAKE, STATELESS
+from tests.server import sample
 from tests.support import free_port, serving, until
+from tests.ways import HANDSHAKE, STATELESS
 
 ERAS = [STATELESS, HANDSHAKE]
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import h11
 
 from aifei.mcp.server.transports.http.hosting import Host
-from tests.mcp.wire import mirrors, request
+from tests.http.wire import mirrors, request
 from tests.support import serving
 
 

@@ -15,7 +15,7 @@ from fastapi import FastAPI
 
 from aifei.mcp import Server
 from tests.http.hosts import HOSTS, Peer, call, connected, get, on_own_socket
-from tests.mcp import sample
+from tests.server import sample
 from tests.support import ROOT, until
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs Unix sockets and signals")
@@ -24,7 +24,10 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs Unix sockets a
 @contextlib.contextmanager
 def running(options, server="", **popen):
     """The sample server in a process. Gives the process, and the line in which it says where it listens."""
-    code = f"import socket; from tests.mcp import sample; sample.build({server}).run_http({options}); print('returned')"
+    imports = "import socket; from tests.server import sample"
+    code = f"{imports}; sample.build({server}).run_http({options}); print('returned')"
+        f"import socket; from tests.server import sample; sample.build({server}).run_http({options}); print('returned')"
+    )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, **pipes, **popen) as process:
         try:

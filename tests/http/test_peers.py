@@ -11,8 +11,8 @@ from fastapi import FastAPI
 
 from aifei.mcp import Server
 from tests.http.hosts import HOSTS, call, connected, get, on_own_socket, post
-from tests.mcp import sample
-from tests.mcp.wire import ACCEPT
+from tests.http.wire import ACCEPT
+from tests.server import sample
 from tests.support import need
 
 PING = {"jsonrpc": "2.0", "id": 1, "method": "ping"}

@@ -11,8 +11,9 @@ from urllib.parse import urlsplit
 import pytest
 
 from aifei.mcp import Context, Limits, Server
+from tests.http import test_endpoint, wire
 from tests.http.hosts import HOSTS, call, connected, get, on_own_socket, post
-from tests.mcp import sample, test_http, wire
+from tests.server import sample
 from tests.support import until
 
 
@@ -66,10 +67,10 @@ def held(**limits):
 @pytest.mark.parametrize(
     "test",
     [
-        test_http.test_hosts_origins_and_cors,
-        test_http.test_bad_requests_get_the_right_status,
-        test_http.test_a_dropped_response_does_not_cancel_in_the_handshake_era,
-        test_http.test_a_quiet_standing_stream_is_kept_alive,
+        test_endpoint.test_hosts_origins_and_cors,
+        test_endpoint.test_bad_requests_get_the_right_status,
+        test_endpoint.test_a_dropped_response_does_not_cancel_in_the_handshake_era,
+        test_endpoint.test_a_quiet_standing_stream_is_kept_alive,
     ],
 )
 async def test_what_holds_on_asgi_holds_here(test, monkeypatch):

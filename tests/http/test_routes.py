@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from aifei.mcp import JwtAuth, Response, Route, Server, Unauthorized, User
-from tests.mcp import sample
-from tests.mcp.wire import mirrors, request, wired
+from tests.http.wire import mirrors, request, wired
+from tests.server import sample
 from tests.support import until
 
 

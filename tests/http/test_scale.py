@@ -4,7 +4,7 @@ import pytest
 
 from aifei.mcp import Server
 from aifei.mcp.server.transports.http.parsing import MAX_HEAD, BadRequest, RequestParser
-from tests.mcp.wire import wired
+from tests.http.wire import wired
 
 
 async def test_each_of_many_routes_is_found_and_a_later_one_takes_over():

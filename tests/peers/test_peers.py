@@ -8,7 +8,7 @@ import pytest
 from mcp.client.sse import sse_client
 
 from aifei.mcp import Client
-from tests.mcp import sample
+from tests.server import sample
 from tests.support import PEERS, ROOT, free_port, need, node_peer, process_on, serving, until
 
 

@@ -15,7 +15,7 @@ from aifei.bridge import export_talent
 from aifei.mcp import Client, Server
 from aifei.search import Document
 from aifei.search.lexical import WordScores, best_in, rarities_in, weigh
-from tests.ai.test_reported_replies import chunk
+from tests.ai.test_irregular_replies import chunk
 from tests.ai.test_vendors import OK, Script, call, chat, chunks
 from tests.properties.test_parsers import seeded
 

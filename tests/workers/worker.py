@@ -11,7 +11,7 @@ import sys
 import psutil
 
 from aifei.mcp import Client, Context, Limits
-from tests.mcp import sample
+from tests.server import sample
 
 
 def vitals(server):

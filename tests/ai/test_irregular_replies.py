@@ -1,4 +1,4 @@
-"""Replies that other clients are known to have misread. A doer stands in for HTTP, so no address is contacted."""
+"""Replies that repeat, leave out or break off a part. A doer stands in for HTTP, so no address is contacted."""
 
 import json
 

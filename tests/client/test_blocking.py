@@ -9,7 +9,7 @@ import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 from aifei.mcp import Client, SyncClient
-from tests.mcp import sample
+from tests.server import sample
 from tests.support import ROOT
 
 

@@ -10,9 +10,10 @@ import pytest
 
 from aifei.concurrency import backoff
 from aifei.mcp import Client, TransportError
-from tests.mcp import sample, scripted
-from tests.mcp.conftest import HANDSHAKE, STATELESS, counted
+from tests.client import scripted
+from tests.server import sample
 from tests.support import free_port, process_on, serving, until
+from tests.ways import HANDSHAKE, STATELESS, counted
 
 
 async def pid_of(client):

@@ -12,8 +12,9 @@ import pytest
 
 from aifei.mcp import Client, RequestTimeout, TransportError
 from aifei.mcp.client.transports import stdio
-from tests.mcp import sample, scripted
-from tests.mcp.wire import request
+from tests.client import scripted
+from tests.http.wire import request
+from tests.server import sample
 from tests.support import until
 
 

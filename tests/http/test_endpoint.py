@@ -14,10 +14,10 @@ import pytest
 from fastapi import FastAPI
 
 from aifei.mcp import Client, Limits, Server, Unauthorized, User
-from tests.mcp import sample
-from tests.mcp.conftest import HANDSHAKE, counted
-from tests.mcp.wire import ACCEPT, mirrors, request, wired
+from tests.http.wire import ACCEPT, mirrors, request, wired
+from tests.server import sample
 from tests.support import ROOT, free_port, process_on, serving, until
+from tests.ways import HANDSHAKE, counted
 
 
 def text(response):
@@ -90,7 +90,7 @@ async def test_in_front_of_another_app(spelling):
 
 async def test_an_open_stream_does_not_hold_up_a_foreign_hosts_shutdown():
     port = free_port()
-    code = f"import uvicorn; from tests.mcp import sample; uvicorn.run(sample.build().asgi(), port={port})"
+    code = f"import uvicorn; from tests.server import sample; uvicorn.run(sample.build().asgi(), port={port})"
     with process_on(port, sys.executable, "-c", code, cwd=ROOT, stderr=subprocess.DEVNULL) as host:
         async with Client.http(f"http://127.0.0.1:{port}/mcp", on_tools_changed=print):
             host.send_signal(signal.SIGINT)
@@ -328,7 +328,9 @@ async def test_a_quiet_standing_stream_is_kept_alive():
 
 async def test_run_http_closes_connections_that_bring_no_request_and_keeps_busy_ones():
     port = free_port()
-    code = f"from tests.mcp.test_http import *; sample.build(limits=Limits(connection_idle=1)).run_http(port={port})"
+    code = (
+        f"from tests.http.test_endpoint import *; sample.build(limits=Limits(connection_idle=1)).run_http(port={port})"
+    )
     with process_on(port, sys.executable, "-c", code, cwd=ROOT):
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         writer.write(b"POST /mcp HTTP/1.1\r\n")

@@ -1,9 +1,11 @@
+"""The transports and eras in which a client reaches a server, and fixtures for each."""
+
 import sys
 
 import pytest
 
 from aifei.mcp import Client
-from tests.mcp import sample
+from tests.server import sample
 from tests.support import serving
 
 STATELESS, HANDSHAKE = "2026-07-28", "2025-11-25"

@@ -7,7 +7,7 @@ import pytest
 
 from aifei import App
 from aifei.mcp import Client
-from tests.operate.test_failed_calls import lines_of
+from tests.policies.test_failed_calls import lines_of
 from tests.support import serving
 
 

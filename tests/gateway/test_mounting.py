@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from aifei.mcp import Client, Limits, RpcError, Server, User
-from tests.mcp import sample
-from tests.mcp.conftest import HANDSHAKE, STATELESS, WAYS
+from tests.server import sample
 from tests.support import free_port, serving, until
+from tests.ways import HANDSHAKE, STATELESS, WAYS
 
 
 @pytest.fixture

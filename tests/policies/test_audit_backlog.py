@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from aifei.mcp import Client, Server
-from tests.mcp.wire import request
+from tests.http.wire import request
 from tests.support import free_port, process_on, until
 
 
@@ -50,7 +50,7 @@ async def test_the_backlog_is_bounded_in_bytes_and_every_line_is_written_or_coun
 def test_the_exit_status_says_whether_lines_were_lost(tmp_path, room, status):
     code = f"""
 import resource
-from tests.mcp.test_audit_backlog import audited
+from tests.policies.test_audit_backlog import audited
 resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))
 audited({str(tmp_path / "audit")!r}).run()
 """

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from aifei.mcp import ElicitResult, RequestTimeout, RpcError
-from tests.mcp.conftest import HANDSHAKE, STATELESS, counted
 from tests.support import until
+from tests.ways import HANDSHAKE, STATELESS, counted
 
 ANSWERS = {"on_elicit": lambda request: {"sure": True}, "on_sample": lambda request: "Hi", "roots": ["file:///a"]}
 

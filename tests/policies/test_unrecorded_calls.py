@@ -3,7 +3,7 @@
 import re
 
 from aifei.mcp import Client, Server
-from tests.operate.test_failed_calls import with_tools
+from tests.policies.test_failed_calls import with_tools
 
 
 async def test_each_crash_has_an_id_of_its_own_in_its_error_and_its_log_line(caplog):

@@ -12,8 +12,8 @@ import pytest
 from msgspec import Struct
 
 from aifei.mcp import Client, Context, ImageContent, Limits, McpError, Server, ToolError, User
-from tests.mcp.conftest import HANDSHAKE, STATELESS
 from tests.support import serving, until
+from tests.ways import HANDSHAKE, STATELESS
 
 
 class Order(Struct):

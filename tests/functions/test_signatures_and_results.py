@@ -1,4 +1,4 @@
-"""Signatures and results that users of other MCP libraries have had trouble with."""
+"""Partials, annotations as text, and results that are not plain JSON, as a client sees them."""
 
 import datetime
 import functools

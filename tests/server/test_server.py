@@ -22,10 +22,10 @@ from aifei.mcp import (
     User,
     negotiate,
 )
-from tests.mcp import sample
-from tests.mcp.conftest import HANDSHAKE, STATELESS, counted
-from tests.mcp.wire import wired
+from tests.http.wire import wired
+from tests.server import sample
 from tests.support import until
+from tests.ways import HANDSHAKE, STATELESS, counted
 
 ELICITS = {"elicitation": {}}
 

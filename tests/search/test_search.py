@@ -3,7 +3,7 @@
 import pytest
 
 from aifei.mcp import Context, Server, TransportError, User
-from tests.mcp.conftest import HANDSHAKE, STATELESS
+from tests.ways import HANDSHAKE, STATELESS
 
 TOOLS = {
     "create_issue": "Open a new issue in a repository.",

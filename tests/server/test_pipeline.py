@@ -6,8 +6,8 @@ import threading
 import pytest
 
 from aifei.mcp import Context, RpcError, Server, SyncContext, ToolError, TransportError, User
-from tests.mcp.conftest import HANDSHAKE, STATELESS
 from tests.support import until
+from tests.ways import HANDSHAKE, STATELESS
 
 ERAS = [STATELESS, HANDSHAKE]
 

@@ -10,10 +10,11 @@ import trustme
 
 from aifei.mcp import Client, Limits, RequestTimeout, RpcError, Server, TransportError, UnknownContent
 from aifei.web import proxy_for
-from tests.mcp import sample, scripted
-from tests.mcp.conftest import HANDSHAKE, STATELESS, counted
-from tests.mcp.scripted import http_server, reply_to, response
+from tests.client import scripted
+from tests.client.scripted import http_server, reply_to, response
+from tests.server import sample
 from tests.support import serving, until
+from tests.ways import HANDSHAKE, STATELESS, counted
 
 STREAM = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\nconnection: close\r\n\r\n"
 

@@ -13,8 +13,8 @@ import aiohttp
 import pytest
 
 from aifei.mcp import Client, Context, RpcError, Server, SyncContext, ToolError, TransportError, User
-from tests.mcp.conftest import HANDSHAKE, STATELESS
 from tests.support import serving, until
+from tests.ways import HANDSHAKE, STATELESS
 
 ADA, BOB = User("ada", ["ops"]), User("bob")
 

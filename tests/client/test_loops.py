@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from aifei.mcp import Client, SyncClient, TransportError
-from tests.mcp import sample
-from tests.mcp.conftest import HANDSHAKE
+from tests.server import sample
 from tests.support import serving, until
+from tests.ways import HANDSHAKE
 
 
 def child(**options):

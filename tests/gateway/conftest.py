@@ -1,3 +1,0 @@
-from tests.mcp.conftest import reach
-
-__all__ = ["reach"]
