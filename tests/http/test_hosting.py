@@ -26,8 +26,6 @@ def running(options, server="", **popen):
     """The sample server in a process. Gives the process, and the line in which it says where it listens."""
     imports = "import socket; from tests.server import sample"
     code = f"{imports}; sample.build({server}).run_http({options}); print('returned')"
-        f"import socket; from tests.server import sample; sample.build({server}).run_http({options}); print('returned')"
-    )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, **pipes, **popen) as process:
         try:
