@@ -46,7 +46,7 @@ class Gateway:
         self.builder = OfferingBuilder(self.server, entry, self._logins)
         self._inside = parts_of(self.server)
         self._inside.catalog.lock = self.served.lock
-        self._inside.folder = parts.config._folder or Path()
+        self._inside.folder = str(parts.config._folder or Path())
 
     @property
     def calls_own_app(self) -> bool:

@@ -2,9 +2,9 @@
 
 import asyncio
 import functools
+import os
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
@@ -86,7 +86,7 @@ class Parts:
         self.lifespan = Lifespan(lifespan, self.limits.drain)
         self.conventions = Conventions(options.get("unknown_arguments"), options.get("schema_hook"))
         self.tasks: Tasks | None = None
-        self.folder = Path()  # Tells apart the stored records of servers that have one name.
+        self.folder = os.curdir  # Tells apart the stored records of servers that have one name.
         self._serves_single_sources = False
         self.gateways: list[Parts] = []  # The servers that this one is mounted in.
         self.options = options

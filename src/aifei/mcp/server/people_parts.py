@@ -4,7 +4,6 @@ import contextlib
 import functools
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..protocol import types
@@ -27,6 +26,8 @@ from .state.cluster import Cluster
 from .state.notifications import Notifier
 
 if TYPE_CHECKING:  # These are imported on first use, so that a server which does without them starts faster.
+    from pathlib import Path
+
     from .admin.commands import Admin
     from .admin.ids import StoredIds
     from .approvals.deciding import Deciding
@@ -41,7 +42,7 @@ class _Server(Protocol):
     """The other parts of the server, as `Parts` has them."""
 
     name: str
-    folder: Path
+    folder: str
     options: dict[str, Any]
     deployment: Deployment
     limits: Limits
@@ -105,6 +106,12 @@ class PeopleParts(Service):
     async def _note_ids(self, vault: str | None = None) -> None:
         await self._ids.note(self._server.access.authorize, vault)
 
+    @property
+    def _folder(self) -> "Path":
+        from pathlib import Path
+
+        return Path(self._server.folder).resolve()
+
     @functools.cached_property
     def people(self) -> "People":
         """The pages of a server that has users, and the store of what those users keep there."""
@@ -113,7 +120,7 @@ class PeopleParts(Service):
         server = self._server
         settings, is_beside_app = lambda: server.deployment, lambda: any(server.apps_behind)
         people = People(server.name, server.access, settings, is_beside_app, self._note_ids, lambda: self._ids.vaults)
-        people.folder = self._server.folder.resolve()
+        people.folder = self._folder
         people.pages["/admin"] = self._show_admin
         people.pages["/account"] = lambda visit: self.account.serve(visit)
         self._server.lifecycle.services.insert(0, people)
@@ -143,7 +150,7 @@ class PeopleParts(Service):
 
         server = AdministeredServer(
             self._server.name,
-            self._server.folder.resolve(),
+            self._folder,
             self._server.catalog,
             self._server.cluster,
             self._server.observer,

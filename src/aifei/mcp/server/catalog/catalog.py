@@ -11,7 +11,6 @@ import itertools
 import logging
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...protocol.templates import Values
@@ -22,16 +21,18 @@ from ..core.lifecycle import Loop, Service
 from .entry import UNLISTED, Entry
 from .paging import Rank, rerank
 from .selectors import is_selected
-from .server_overrides import ServerOverrides
 from .source import Source
 from .table import Table
 from .view import View
 from .views import Supply, Views
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from ....functions.names import NameFilter
     from ..lock.file import Lock, Locked
     from ..lock.holding import HeldBack
+    from .server_overrides import ServerOverrides
 
 Found = tuple[Entry, Values]
 """An entry, and for a template the values of its variables."""
@@ -53,7 +54,10 @@ class Catalog(Service):
     """
 
     def __init__(
-        self, first_wait: float, visible: Callable[[User | None, Entry], bool] | None, overrides: ServerOverrides | None
+        self,
+        first_wait: float,
+        visible: Callable[[User | None, Entry], bool] | None,
+        overrides: "ServerOverrides | None",
     ) -> None:
         self.local = Source()
         self.all_sources: tuple[Source, ...] = ()  # These include the ones that are not `exposed`.
@@ -92,7 +96,7 @@ class Catalog(Service):
             self._changed(None, kind)
 
     def use_rules(
-        self, visible: Callable[[User | None, Entry], bool] | None, overrides: ServerOverrides | None
+        self, visible: Callable[[User | None, Entry], bool] | None, overrides: "ServerOverrides | None"
     ) -> None:
         """Serve all sources under another `visible` and other `overrides`."""
         self.visible, self.overrides, self._parts = visible, overrides, {}
@@ -109,8 +113,10 @@ class Catalog(Service):
         """Return a source's entry under the server's `overrides`, or None if those leave it out."""
         return self.overrides.tool(entry) if self.overrides else entry
 
-    def read_lock(self, file: Path | str) -> None:
+    def read_lock(self, file: "Path | str") -> None:
         """Hold the upstreams that are added from now on to a lock. Raises `ValueError` if that cannot be used."""
+        from pathlib import Path
+
         from ..lock.file import lock_for_server
 
         self.lock_file = Path(file)

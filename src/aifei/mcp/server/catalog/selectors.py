@@ -8,7 +8,6 @@ from ....functions.names import HINT, TAG, UPSTREAM, NameFilter, is_pattern
 from ....options import merge_options
 from ...protocol import types
 from ..source_options import Override, OverrideOptions
-from .argument_rules import check_fixed
 from .entry import Entry, as_words
 
 UNCHANGED = Override()
@@ -47,6 +46,8 @@ class OverrideMap:
     """
 
     def __init__(self, option: str, overrides: Mapping[str, Override], prefix: str = "") -> None:
+        from .argument_rules import check_fixed
+
         self.by_key = dict(overrides)
         for key, override in self.by_key.items():
             if not isinstance(override, Override):
