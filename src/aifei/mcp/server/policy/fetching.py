@@ -84,7 +84,7 @@ class Fetching:
 class _Answer(Struct, eq=False):
     """What has arrived of the answer to one call.
 
-    A connection that the call opens keeps its context, and so this. It must therefore not lead to a call that has ended.
+    A connection that the call opens keeps its context, and with it this, which must forget the call once that has ended.
     """
 
     fetching: Fetching
