@@ -68,8 +68,10 @@ async def test_a_record_goes_back_without_the_nulls_that_its_document_forbids(ap
     show = record("name", name=STRING, note=STRING, parts={"type": "array", "items": {"$ref": "#/x-part"}})
     client = await connect(one(method="put", body=content(show)) | {"x-part": part})
     fetched = {"name": "a", "note": None, "more": None, "parts": [{"tag": None, "due": None}]}
-    assert not (await client.call_tool("it", fetched)).is_error
+    result = await client.call_tool("it", fetched)
+    assert not result.is_error and result.text.endswith("allows no null in them: $.note, $.parts[0].tag.")
     assert json.loads(api.last.body) == {"name": "a", "more": None, "parts": [{"due": None}]}
+    assert "not sent" not in (await client.call_tool("it", {"name": "a", "more": None})).text
 
 
 @pytest.mark.parametrize("method", ["put", "post"])

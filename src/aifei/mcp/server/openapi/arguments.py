@@ -15,7 +15,7 @@ from ....functions.validator import unknown_name
 from .bodies import Body, is_json, read_body
 from .document import Broken, Document, Json, as_dict, as_list, as_text, is_true
 from .merging import types_of
-from .nulls import admitting_nulls, without_forbidden_nulls
+from .nulls import admitting_nulls, left_out, without_forbidden_nulls
 from .operations import Operation
 from .paths import VARIABLE, check_value, literal, split_template
 from .schemas import FILE, LONGEST_DESCRIPTION, Schemas, shortened, with_note
@@ -39,6 +39,7 @@ class Draft(Struct):
     cookies: list[tuple[str, str]]
     body: bytes | None = None
     ends_empty: bool = False  # The last segment of the path is an empty value.
+    left_out: list[str] = []  # The fields whose nulls the document forbids.
 
 
 class _Parameter(NamedTuple):
@@ -241,7 +242,7 @@ class Arguments:
     def _validator(self) -> Validator:
         return Validator(self.schema)
 
-    def _checked(self, given: Json) -> Json:
+    def _checked(self, given: Json, draft: Draft) -> Json:
         """Return the arguments under their listed names, without each null that can only mean "not given"."""
         arguments = {}
         for own, value in given.items():
@@ -262,7 +263,9 @@ class Arguments:
             if all(it is None or name in self._parameters or name == self._key_field for name, it in kept.items()):
                 raise
             self._key_validator.check({name: it for name, it in kept.items() if name in self._parameters})
-            self._record_validator.check(arguments := kept)
+            self._record_validator.check(kept)
+            draft.left_out = list(left_out(arguments, kept))
+            arguments = kept
         return arguments
 
     @functools.cached_property
@@ -298,8 +301,8 @@ class Arguments:
 
     def draft(self, given: Json) -> Draft:
         """Check a call's arguments, and return its request. Raises `ArgumentError`."""
-        arguments = self._checked(given)
         draft, in_path = Draft(self._path[0], [], {}, []), {}
+        arguments = self._checked(given, draft)
         for name, value in arguments.items():
             if (parameter := self._parameters.get(name)) is None:
                 continue

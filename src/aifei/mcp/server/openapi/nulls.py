@@ -1,9 +1,13 @@
 """The nulls that APIs return in fields where their own documents allow none."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from ....functions.schema import admits
+from ...protocol.types import TextContent
 from .document import Json, as_dict, as_list
+
+_MOST_NAMED = 20
 
 
 def without_forbidden_nulls(value: Any, schemas: list[Any], definitions: Json) -> Any:
@@ -21,6 +25,25 @@ def without_forbidden_nulls(value: Any, schemas: list[Any], definitions: Json) -
             others = [it["additionalProperties"] for it in forms if as_dict(it.get("additionalProperties"))]
             kept[name] = without_forbidden_nulls(item, own or others, definitions)
     return kept
+
+
+def left_out(given: Any, kept: Any, path: str = "$") -> Iterator[str]:
+    """Yield the path of each field that `without_forbidden_nulls` has taken out of a value."""
+    if isinstance(given, list):
+        for index, (item, rest) in enumerate(zip(given, kept, strict=True)):
+            yield from left_out(item, rest, f"{path}[{index}]")
+    elif isinstance(given, dict):
+        for name, item in given.items():
+            yield from left_out(item, kept[name], f"{path}.{name}") if name in kept else [f"{path}.{name}"]
+
+
+def notes_on(paths: list[str]) -> list[TextContent]:
+    """Return what a caller is told of such fields, since it may have meant to clear them."""
+    if not paths:
+        return []
+    more = f" and {len(paths) - _MOST_NAMED} more" if len(paths) > _MOST_NAMED else ""
+    named = ", ".join(paths[:_MOST_NAMED]) + more
+    return [TextContent(f"These were not sent, because the API's document allows no null in them: {named}.")]
 
 
 def admitting_nulls(schema: Any) -> Any:

@@ -19,6 +19,7 @@ from .arguments import Arguments, Draft
 from .bodies import is_json
 from .credentials import Requirements, Signer
 from .document import as_text, is_true
+from .nulls import notes_on
 from .operations import Operation
 from .outages import Outages
 from .schemas import shortened
@@ -128,6 +129,7 @@ class OperationTool(Entry):
             raise self._outages.failed(f"{done}{error}", reason_of(error)) from None
         reason = self._outages.answered(answer.status)
         result = to_result(answer, method, address, [*secrets, *credentials_among([("", self._base_url)])])
+        result.content += notes_on(draft.left_out)
         if result.is_error:
             exchange.record.reason = reason
             if done:
