@@ -69,9 +69,10 @@ async def test_a_saved_conversation_sends_what_the_live_one_does(vendor, dialect
     assert vendor.seen[2].body == vendor.seen[3].body and vendor.seen[3].images == 2
 
 
-async def test_a_conversation_saved_in_format_1_goes_on(vendor):
-    shop, conversation = Shop(), Conversation.from_json(SAMPLE.read_bytes())
-    assert conversation.state == {"cart": ["tea"]}
+@pytest.mark.parametrize(("suffix", "read"), [(".json", Conversation.from_json), (".pickle", pickle.loads)])
+async def test_a_conversation_saved_in_format_1_goes_on(vendor, suffix, read):
+    shop, conversation = Shop(), read(SAMPLE.with_suffix(suffix).read_bytes())
+    assert conversation.state == {"cart": ["tea"]} and reloaded(conversation) == conversation
     (call,) = conversation.pending
     vendor.script('{"order": 7}')
     reply = await shop.agent(vendor.model("gemini")).resume(conversation, {call.id: True})

@@ -49,6 +49,10 @@ class Conversation:
     open_turn: OpenTurn | None = None
     kept: dict[str, str] = field(default_factory=dict, repr=False)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Read a pickle. One from an earlier version lacks the newer fields, which get their defaults."""
+        vars(self).update(vars(Conversation()) | state)
+
     @property
     def pending(self) -> list[ToolCall]:
         """The calls that wait for a person's decision, also those of the agents that this turn has called."""
