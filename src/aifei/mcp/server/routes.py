@@ -141,7 +141,7 @@ class Route:
             if ("{" in segment or "}" in segment) and not re.fullmatch(r"\{\w+\}", segment):
                 raise ValueError(f"A variable in a route's path is a whole segment, as in /items/{{id}}: {path}")
 
-    def match(self, path: str) -> dict[str, str] | None:
+    def _match(self, path: str) -> dict[str, str] | None:
         """Return the values of the variables if this is the route's path, and otherwise None."""
         if "{" not in self.path:
             return {} if path == self.path else None

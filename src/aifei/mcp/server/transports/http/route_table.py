@@ -83,7 +83,7 @@ class RouteTable(Service):
             candidates = [(route, True) for route in self._access.pages()]
         candidates += [(route, True) for route in self._access.routes()]
         matches = [
-            Match(route, params, public) for route, public in candidates if (params := route.match(path)) is not None
+            Match(route, params, public) for route, public in candidates if (params := route._match(path)) is not None
         ]
         matches.sort(key=lambda match: -len(match.params))
         found = {method: match for match in matches for method in match.route.methods}
