@@ -35,6 +35,10 @@ Attrs = Mapping[str, Any] | None
 class Agent(Generic[OutputT]):
     """A model with instructions and tools. It holds no history, so one agent serves many conversations at once.
 
+    Providers and talents are asked together. Once a provider has been late for a user, that user's turns wait only a
+    tenth of `tools_timeout` for it, until it answers in time again. For this a user is known by `attrs`, if they hold
+    only texts and integers. A call whose arguments have more than 100 levels counts as garbled.
+
     Args:
         model: A `ChatModel`, or any model of pydantic-ai.
         name: Names the agent in traces, and as a tool.
@@ -115,6 +119,9 @@ class Agent(Generic[OutputT]):
         Usage, events and pending calls pass up. Cancellation, the budget and the rules for approval pass down.
 
         Raises ValueError if neither the agent nor the tool has a name.
+
+        The tool takes a `prompt`. Inner text is the outer call's `ToolProgress`. An inner turn that exceeds its own
+        budget gives an error result, and so does one that pauses outside any turn, as under `tool_specs`.
         """
         if not (name := name or self.name):
             raise ValueError("An agent needs a name to be a tool: give `name` to Agent or to as_tool.")
@@ -195,6 +202,10 @@ class Agent(Generic[OutputT]):
         A call without a decision stays pending. `attrs`, `model` and `tools` are never stored, so give them again.
 
         Raises AgentError if there is no such turn or pending call, and otherwise what `ask` raises.
+
+        If you `ask` something new in place of resuming an interrupted turn, the model sees its calls, and the first and
+        last 1,000 characters of each result. An earlier turn that is still running keeps its place in the history. If
+        the type of an `output_schema` cannot be found again and is not given, `reply.output` is plain data.
         """
         prompt, given = Prompt(attrs=attrs or {}), {**options, "output_schema": output_schema}
         return await self._traced(conversation, prompt, decisions or {}, given, TurnContext(Events()))

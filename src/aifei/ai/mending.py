@@ -1,4 +1,8 @@
-"""Mending the answers of servers that speak OpenAI's dialects loosely, wherever their meaning is plain."""
+"""Mending the answers of servers that speak OpenAI's dialects loosely, wherever their meaning is plain.
+
+That covers a call with no id or a repeated one, arguments as an object or encoded twice, streamed calls that share an
+index, partial usage, an error under the status 200, and vectors out of order.
+"""
 
 import contextlib
 import json

@@ -60,6 +60,13 @@ class _Listing:
 class Provider:
     """The tools of a client's server, for an agent. Any event loop or thread may use it.
 
+    A tool keeps its title, description, schemas and annotations. In a result, text, images, audio and embedded
+    resources become `str` or `Media`, and a link becomes a line with its URI. Structured content is `structured`, and
+    also JSON text if there is no other content. An error's text starts with "Error: ".
+
+    The lists of the 256 most recent users are kept, and none if the client's own `headers` are a function. A failure is
+    never cached. Inside `async with`, the connection lives on that loop, which is the fastest way.
+
     Args:
         name: Labels failures, and tells apart two tools of one name. By default it is the prefix or the server's name.
         allow: Names or globs of the tools to offer and call, with or without the prefix (or else `name`). None is all,

@@ -81,6 +81,11 @@ class SkillTalent(Talent):
 
     The model gets their names and descriptions, and one tool that reads their files. A skill brings no other tool.
     `timeout` bounds the wait for a server's list. Raises ValueError if neither the talent nor its provider has a name.
+
+    Two skills of one name are both offered. Within a source the model tells them apart by URI, and across sources by
+    the tool, such as `desk_read_skill`, which reads only its own source. When the model loads SKILL.md, the talent
+    remembers the skill's entry, for all conversations with the same headers, and checks the other files against it. If
+    the skill has changed since, the model is told to load it again.
     """
 
     def __init__(

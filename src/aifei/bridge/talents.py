@@ -63,6 +63,15 @@ def export_talent(
 
     Clients are told to offer the talent's own tools. `tool_names` names others of the server's, or fewer: a list,
     or a function from the prompt to a list, or to None for the talent's own.
+
+    While `talent.enabled` is false, no step or tool of it runs, and its skill is not served. The skill's name is made
+    of the ASCII letters and digits in the talent's name, or is "talent" if there are none.
+
+    On the wire, the resource `talent://metadataMcp` is JSON with `name` and `description`. The tool `isSupportedMcp`
+    answers `true`, and anything else is false. `onAttachMcp` answers nothing, `getInstructionMcp` the instruction, and
+    `getToolsMcp` a JSON list of names, where `null` or an empty answer means all. Each tool takes `promptJson`, the
+    text of `{"messages": [{"role": "user", "content": "hi"}], "attrs": {}}`. All five are listed with
+    `"_meta": {"hide": 1}`.
     """
     if METADATA in server.resources:
         raise ValueError(f"{server!r} has a talent already, and the wire format has room for one.")
@@ -120,6 +129,9 @@ class RemoteTalent(Talent):
     """The talent that a provider's server exports. The constructor touches no network; `connect` does.
 
     The server gets the text of each prompt, and only those `attrs` that are listed. `timeout` bounds each step.
+
+    Without `connect`, it connects at its first use. If its users have credentials of their own, it then keeps the
+    provider's name, and asks for the description as each user.
     """
 
     def __init__(

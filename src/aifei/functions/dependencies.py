@@ -23,6 +23,10 @@ _calls: set[asyncio.Task[Any]] = set()  # The loop holds tasks only weakly.
 class Depends:
     """Marks a parameter that gets what `dependency` returns or yields: `db: Annotated[Session, Depends(database)]`.
 
+    A dependency that catches the call's error does not make the call succeed. A thread cannot be interrupted, so after
+    a cancellation the clean-up waits until a plain tool has returned. A context variable that an async dependency sets
+    is seen by all that follows. One that a plain dependency sets is seen only on the call's thread.
+
     Args:
         dependency: A plain or async function, a generator of either kind, or a class. By default, the annotated class.
         use_cache: False calls it again for this parameter. Otherwise it runs once for each call.

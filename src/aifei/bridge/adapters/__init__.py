@@ -19,6 +19,8 @@ def for_pydantic_ai(provider: Provider, **options: Unpack[AdapterOptions]) -> "P
     """Return a toolset for `pydantic_ai.Agent(toolsets=[...])`. A run's `deps` are the provider's `attrs`.
 
     `AdapterOptions` describes the options. Raises ImportError without pydantic-ai.
+
+    A failed call uses up none of pydantic-ai's retries.
     """
     with _needing("pydantic-ai-slim"):
         from .pydantic_ai import ProviderToolset
@@ -29,6 +31,9 @@ def for_langchain(provider: Provider, **options: Unpack[AdapterOptions]) -> "Pro
     """Return middleware for `create_agent(middleware=[...])`. A run's `context` is the provider's `attrs`.
 
     `AdapterOptions` describes the options. Raises ImportError without LangChain.
+
+    Structured content is the message's `artifact`, and a tool that the agent has already keeps its name. The tools that
+    `list_tools` returns belong to no user: each call takes its user from the graph that is running.
     """
     with _needing("langchain"):
         from .langchain import ProviderMiddleware

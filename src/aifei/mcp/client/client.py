@@ -39,6 +39,14 @@ class Client(Constructors):
     own, and `headers` that say who is calling.
 
     `ClientOptions` describes the options. Raises TypeError for an unknown one, and ValueError for an invalid one.
+
+    Lists that are fetched with per-call headers are not cached. An argument that is infinite or NaN raises ValueError,
+    because JSON cannot hold it. A client that nothing refers to closes itself, unless it has subscriptions.
+
+    Each kind of callback keeps its order. An async `on_elicit` or `on_sample` is cancelled when the client closes, or
+    when its call is cancelled. On stdio and legacy SSE, that needs a server that names the call, as aifei's do. If a
+    request gets the error -32042 again after `on_elicit` has accepted, the client waits up to `timeout` for the server
+    to say that the person has finished, and then tries a last time.
     """
 
     _threaded_callbacks = False
@@ -189,7 +197,10 @@ class Client(Constructors):
         return read(await self._router.send(call), types.ResourceResult)
 
     async def list_skills(self, *, timeout: float | None = None, headers: CallHeaders = None) -> list["Skill"]:
-        """Return the names, descriptions and manifests of the server's skills. No file is fetched."""
+        """Return the names, descriptions and manifests of the server's skills. No file is fetched.
+
+        An invalid entry is left out with a warning.
+        """
         from . import skills
 
         return await self._router.run(skills.list_skills, timeout, headers)
@@ -203,7 +214,10 @@ class Client(Constructors):
     async def read_skill(
         self, skill: "Skill", path: str = "SKILL.md", *, timeout: float | None = None, headers: CallHeaders = None
     ) -> types.ResourceContents:
-        """Return a file of a skill. Raises `SkillError` unless it is what the skill's entry describes."""
+        """Return a file of a skill. Raises `SkillError` unless it is what the skill's entry describes.
+
+        It also raises that for a skill of more than 512 files or 16 MiB. No file is cached.
+        """
         from . import skills
 
         return await self._router.run(skills.read_skill, skill, path, timeout, headers)

@@ -35,6 +35,9 @@ class Constructors:
         """Make a client of a server that runs as a child process.
 
         The child gets `env` and a few harmless variables of yours. `on_stderr` gets each line of its stderr.
+
+        On Linux and macOS, one small `/bin/sh` process ends the children if your program is killed. Raises TypeError
+        for a value in `env` that is None or bytes.
         """
         words = [os.fspath(word) for word in (command, *args)]
         limit = read_options(ClientOptions, options)["max_message"]
@@ -55,6 +58,15 @@ class Constructors:
         `headers` is a dict, or a function that returns one and is called for each operation, where the caller is.
         `auth` is an `OAuth` or a `ClientCredentials`. With `unix_socket`, requests go to the socket at that path.
         Raises ValueError for a URL that is not HTTP.
+
+        The URL of a Unix socket gives only the `Host` header and the path. A header's value that is None or bytes
+        raises TypeError. After a 401 or 403, the headers function may be called again, with the caller's context
+        variables.
+
+        Of the redirects that it follows, the client remembers only a 308. One user gets at most three quarters of the
+        file descriptors that calls may take, and users who wait take turns. A response's header may have up to 256 KiB.
+        Sloppy replies are accepted where the meaning is plain: an id as text, a wrong media type, a byte order mark,
+        `[]` or `true` for a capability, or an SSE endpoint that lacks a proxy's path prefix.
         """
         return cls(Address(url, headers, auth, legacy=False, unix_socket=unix_socket), **options)
 
@@ -73,7 +85,12 @@ class Constructors:
 
     @classmethod
     def local(cls: type[C], server: Servable, *, user: Any = None, **options: Unpack[ClientOptions]) -> C:
-        """Make a client of a server in this process. Its handlers see `user`, a `User` or an id, as `ctx.user`."""
+        """Make a client of a server in this process. Its handlers see `user`, a `User` or an id, as `ctx.user`.
+
+        A server with no host runs on the main thread's loop, or on the background loop for a client in any other
+        thread. This client, like one with a transport of your own, has one connection for each loop. A call from
+        another thread raises `TransportError` if the loop that holds the connection stands still for a second.
+        """
         # Only a new client opens a closed server. One that merely reconnects must find it closed.
         connections = itertools.count()
         return cls(lambda: server.transport(user, reopen=next(connections) == 0), **options)

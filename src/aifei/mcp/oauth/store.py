@@ -31,7 +31,11 @@ async def holding(lock: threading.Lock) -> AsyncIterator[None]:
 
 
 class TokenStore(ABC):
-    """Keeps one record for each server's URL. A record is a dict of JSON values, and holds secrets."""
+    """Keeps one record for each server's URL. A record is a dict of JSON values, and holds secrets.
+
+    The URL is taken without its query. A record names the issuer and the resource of its tokens. If the server changes
+    either, the old tokens and client registration are not offered to the new one.
+    """
 
     @abstractmethod
     async def get(self, url: str) -> dict[str, Any] | None:
@@ -75,7 +79,10 @@ class MemoryTokenStore(TokenStore):
 
 
 class FileTokenStore(TokenStore):
-    """Keeps each login in a file that only its owner can read, by default in the user's configuration folder."""
+    """Keeps each login in a file that only its owner can read, by default in the user's configuration folder.
+
+    A refresh token that works only once is used by only one process, and not while the store cannot be written.
+    """
 
     def __init__(self, folder: str | os.PathLike[str] | None = None, *, lock_timeout: float = 60) -> None:
         if folder is None:

@@ -20,6 +20,14 @@ from .errors import LoginRequired
 class OAuth(PersonAuth):
     """Uses a person's stored login to each server, and refreshes it.
 
+    A login remembers its `issuer`, `provider` and DPoP key, so a plain `OAuth()` can refresh it. A refused request is
+    sent again at most three times, and a scope that was withheld is not asked for again until the next `login`. A
+    server of revision 2025-03-26, which has no resource metadata, is taken to be its own issuer. A final slash on an
+    issuer makes no difference.
+
+    A server's name counts as private or local only if the server shows its certificate at that address. Behind an HTTP
+    proxy, a name is judged by what it resolves to here, and one that only the proxy can resolve is left to the proxy.
+
     Args:
         browser: What happens when there is no login. False: the call raises `LoginRequired`. True: the system's
             browser opens. "paste": the person is asked on the terminal. A function is given the page's URL; it may
