@@ -25,7 +25,7 @@ from bench.lab import LOAD, Lab, Setup, free_port, pin
 from bench.measures import COMMAND, finish
 from bench.servers import company
 
-ENOUGH = 0.3  # Seconds of processor time for one figure. The system counts them in hundredths.
+ENOUGH = 0.2  # Seconds of processor time for one sample. The system counts them in hundredths.
 RECHECK = 1  # Seconds between two reviews of all users' rights.
 IN_FLIGHT = 8
 LARGE = "0123456789\n" * 3000
@@ -45,19 +45,19 @@ GROWN["all three"] = Size(*(10 * number for number in SMALL))
 # How many times as much each thing may cost, in the order of `GROWN`. 2 is for what should not grow at all. A listing,
 # a search and a script ask for the user's credential for each upstream, and fetch its list again every 30 s.
 ALLOWED = {
-    "a start": (2, 2, 2, 10),
-    "a user's first listing": (2, 12, 12, 100),
+    "a start": (2, 2, 2, 3),
+    "a user's first listing": (2, 10, 10, 20),
     "a call": (2, 2, 2, 2.5),
     "a listing": (2, 10, 2, 10),
     "a listing with ?tools=": (2, 10, 2, 10),
-    "a search": (2, 10, 2, 20),
+    "a search": (2, 5, 2, 8),
     "a script": (2, 3, 2, 10),
     "a kept result and a read": (2, 2, 2, 2.5),
     "/admin": (3, 2, 2, 5),
     "/account": (2, 2, 2, 3),
     "/metrics": (2, 10, 2, 10),
-    "a review of all rights": (12, 12, 2, 120),
-    "a reload": (10, 10, 10, 100),
+    "a review of all rights": (10, 10, 2, 30),
+    "a reload": (10, 10, 10, 30),
     "memory": (1.5, 1.5, 1.5, 4),
 }
 
@@ -99,8 +99,14 @@ class Gateway:
         return total
 
     async def cost(self, once, *, in_flight=IN_FLIGHT, less=0):
-        """Return the processor time of one run, without `less` for each second that passes meanwhile."""
+        """Return the processor time of one run, without `less` for each second that passes meanwhile.
+
+        It is the lower of two samples, since one may include a collection of garbage.
+        """
         await driver.count(once, in_flight, 0)
+        return min([await self._sample(once, in_flight, less) for _ in range(2)])
+
+    async def _sample(self, once, in_flight, less):
         clock = asyncio.get_running_loop().time
         start, began, runs = self.cpu(), clock(), 0
         while (spent := self.cpu() - start - less * (clock() - began)) < ENOUGH and clock() < began + 10 * ENOUGH:

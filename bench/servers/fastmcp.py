@@ -24,6 +24,8 @@ def build(kit):
 
         server.add_extension(TasksExtension(concurrency=32, minimum_check_interval=timedelta(milliseconds=5)))
     server.tool(output_schema=None, task=kit == "tasks")(tools.echo)
+    if kit == "real":
+        server.tool(output_schema=None)(real.look_up)
     return server
 
 
@@ -37,9 +39,12 @@ async def gateway():
     return create_proxy(await Client(StdioTransport(command, args)).__aenter__(), dereference_schemas=False)
 
 
-async def main(transport, kit, size, port):
+async def main(transport, kit, size, port=None):
     server = await gateway() if kit == "gateway" else build(kit)
-    await serve(server.http_app(json_response=True), port)
+    if transport == "stdio":
+        await server.run_stdio_async(show_banner=False)
+    else:
+        await serve(server.http_app(json_response=True), port)
 
 
 if __name__ == "__main__":
