@@ -259,7 +259,7 @@ class Server:
         """Re-serve the tools, resources, prompts and skills of another server.
 
         `upstream` is a `Client` of that server, or a `Server` in this process. It is closed when this server is.
-        `MountOptions` describes the options.
+        `MountOptions` describes the options, and `Mount` the finer rules.
 
         Raises:
             TypeError: If `upstream` is neither, or an option is unknown or does not fit it.
@@ -301,11 +301,26 @@ class Server:
         A credential, a header, or all of `auth` or `headers` may be a function of the calling `User`.
 
         `api` is a Swagger 2.0 or OpenAPI 3 document as a path, a URL or a dict, or a FastAPI app to call in process.
-        `ApiOptions` describes the options.
+        `ApiOptions` describes the options. `name` is by default the prefix, or else the document's title. If neither
+        the document nor `base_url` names a server, the tools are listed, and each call fails. Fixed `headers` are used
+        to fetch the document only if it is at the origin of `base_url`.
 
         With `background`, the document is read at first use, and the API is a dead upstream until that has worked.
         It then needs a `prefix` or a `name`, and the operations that are left out are only logged. The same holds
         for a document at a URL that has such a name, under a lock.
+
+        Schemas become JSON Schema 2020-12, and a pattern that is not portable moves into the description. A tool has
+        the nearest 32 kB of shared schemas in `$defs`, and the rest by type alone. Descriptions are cut at 2,000
+        characters for a tool, and 1,000 for an argument. From OpenAPI 3.1, a multipart field with no type is a file.
+
+        Where names clash, the path keeps its own, and then the query, headers and cookies. A call may also spell an
+        illegal name as the document does. A body takes unlisted fields unless the document forbids them, or they differ
+        from an argument only in case. So that a fetched record can be sent back, `readOnly` fields are accepted, and in
+        `PUT /pets/{id}`, or a PATCH that requires it, `body_id` is `id` unless it is given.
+
+        In a JSON body, a null that the schema forbids is left out if its field is optional, and a body of only such
+        nulls is refused. Elsewhere a null is left out, "" is `name=`, and so is `[]` unless it is exploded, when it is
+        left out. A path value may be empty only at the end, and only if no other operation has that path.
 
         Raises:
             ValueError: If the document cannot be read, or an option does not fit it.
