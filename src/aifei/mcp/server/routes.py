@@ -109,10 +109,11 @@ class Route:
     """A function that answers plain HTTP requests at one path.
 
     `Server.route` makes these. An `authorize` object may have a list of them as `routes`, which are all public.
+    If that object has a `close()`, it is called when the server closes.
 
     Args:
         path: Starts with a slash. A segment such as `{id}` matches any one segment, and is put in `request.params`.
-        function: Takes a `RouteRequest`. It may be plain or async, and returns a `Response` or the body of one.
+        function: Takes a `RouteRequest`. It returns a `Response` or the body of one. A plain one runs in a thread.
         methods: The HTTP methods that it answers. GET implies HEAD.
         public: It is served without asking `authorize`.
         any_origin: Any web page may call it and read the response, whatever `allowed_origins` says.

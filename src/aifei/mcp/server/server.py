@@ -409,9 +409,25 @@ class Server:
     ) -> None:
         """Serve HTTP until SIGINT or SIGTERM, and then let running calls finish.
 
+        The file of a Unix socket is removed at the end, and one that a killed server left is replaced. Workers that are
+        given one `sock` share its clients, and close it at the end. With `redis` or `sessions=False` they take turns at
+        a burst, and one that drains closes each connection after its next response, so that its clients move on.
+
+        Chunked bodies, pipelining and `Expect: 100-continue` work, and an offer to upgrade is declined. A client that
+        has closed only its sending side is sent `100 Continue` or a comment during a slow call, to learn whether it has
+        left. A stateless call is cancelled if so. Over TLS, closing either side ends the connection.
+
+        A request's head has at most 64 KiB (431), and `Limits.connection_idle` to arrive. Unfinished heads of over
+        4 KiB may take a quarter of `Limits.max_uploads` (503). One TLS handshake runs for each MiB of that limit, for
+        at most 10 seconds, and others wait. One address gets half of each of these.
+
+        The limit on open files is raised as needed, and connections take at most three quarters of it. Only a user or
+        an address with over a quarter of the connections loses uploads and streams to make room. A request on a
+        connection that gave way gets a 503, and so does the newcomer if nothing can give way.
+
         Args:
             host: The address to listen on.
-            port: The port to listen on.
+            port: The port to listen on. With 0 the system picks one.
             path: The endpoint of streamable HTTP.
             sse_path: If given, legacy SSE is served there too.
             message_path: Where clients of legacy SSE post.
@@ -506,7 +522,8 @@ class Server:
     async def close(self) -> None:
         """Refuse new requests, give running ones `Limits.drain` to finish, then end everything.
 
-        The server can be served again afterwards.
+        HTTP then gets 503. The server serves again when it is entered with `async with`, when its host starts again,
+        or when a new `Client.local` connects.
         """
         await self._parts.lifecycle.close(self._parts.limits.drain)
 

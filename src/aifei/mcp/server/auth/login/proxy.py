@@ -41,6 +41,17 @@ class OAuthProxy(BearerAuth):
     Register one app at the provider, with `callback_url` as its redirect URI, and give this object to the server as
     `authorize`.
 
+    A person has at most 100 logins, and a new one ends the one that was used longest ago. At a refresh, only `allow` or
+    the provider's own refusal of the grant ends a login. If the refresh brings no ID token, the last one's claims still
+    count. With an issuer that gives no refresh token, a login ends when its access token does. If a worker is killed
+    during a refresh, that login's refreshes get a 503 for up to a minute.
+
+    An unused registration lasts a day, and past `max_registrations` a new one replaces the oldest. One that is in use
+    lasts 60 days longer than its login. A faulty authorization request is redirected back only to loopback.
+
+    A client ID document has at most 64 KiB, comes with no redirect, and describes a public client. It is kept as
+    `Cache-Control` says, for an hour at most. A server on loopback may also fetch one from loopback.
+
     Args:
         provider: "github", "google", "entra", "cognito", or an OpenID issuer's URL.
         client_id: The app's id at the provider.
