@@ -1,4 +1,4 @@
-"""Rate counters of format 1 still count. The sample's keys are those that version 0.2.0 wrote."""
+"""Rate counters of format 1 still count. Version 0.2.0 wrote the sample, on day 20820."""
 
 import json
 import time
@@ -19,9 +19,9 @@ async def test_counters_of_format_1_go_on():
         server.tool(lambda: "ran", name="free")
         server.mount(Client.local(upstream), prefix="m1", rate_limit="1/day")
         today = int(time.time() // DAY)
-        for key, count in SAMPLE.items():
+        for key, fields in SAMPLE.items():
             for day in today, today + 1:
-                store.set(key.replace(":20820:", f":{day}:"), count, ex=600)
+                store.hset(key.replace(":20820:", f":{day}:"), mapping=fields)
         async with server, Client.local(server, user="ada") as ada, Client.local(server, user="bob") as bob:
             for tool, limit in ("once", "the tool 'once'"), ("m1_t", "the upstream 'm1'"), ("free", "this server"):
                 assert f"Too many calls: {limit}" in (await ada.call_tool(tool)).text
