@@ -4,9 +4,10 @@ import contextlib
 
 import pytest
 
+from tests.isolation import pytest_collection_modifyitems
 from tests.ways import connect, reach, way
 
-__all__ = ["connect", "reach", "way"]
+__all__ = ["connect", "pytest_collection_modifyitems", "reach", "way"]
 
 
 @pytest.fixture

@@ -39,6 +39,7 @@ def url_of(port, path="/mcp"):
     return f"http://127.0.0.1:{port}{path}"
 
 
+@pytest.mark.isolated
 async def test_one_file_gives_an_agent_the_real_filesystem_server(load, write, vendor):
     command = [*node_peer("server-filesystem"), "data"]
     note = write("project/data/note.txt", "Meet at 十点.")

@@ -14,6 +14,8 @@ from aifei.mcp import Client
 from tests.ai.vendors import KEY, Calls, Vendor
 from tests.support import ROOT, free_port, need, node_peer, process_on
 
+pytestmark = pytest.mark.isolated
+
 EXAMPLES = ROOT / "examples"
 
 

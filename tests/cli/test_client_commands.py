@@ -64,6 +64,7 @@ def test_arguments_as_windows_saves_them():
     assert aifei("call", "peer.py", "add", "-", stdin='\ufeff{"a": 1}\r\n').out == "1\n"
 
 
+@pytest.mark.isolated
 def test_a_misspelled_tool_of_a_server_that_says_so_in_a_result():
     done = aifei("call", shlex.join([*node_peer("server-filesystem"), "."]), "read_txt_file", "path=peer.py")
     assert (done.code, done.err) == (2, "error: no tool is named 'read_txt_file'; did you mean 'read_text_file'?\n")

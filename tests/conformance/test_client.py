@@ -12,6 +12,8 @@ import yaml
 
 from tests.support import conformance_suite
 
+pytestmark = pytest.mark.isolated
+
 # The suite starts all its clients at once and times one of them, so the others give way to that one.
 GIVE_WAY = 'nice -n $([ "$MCP_CONFORMANCE_SCENARIO" = sse-retry ] && echo 0 || echo 19) ' if os.name == "posix" else ""
 FIXTURE = GIVE_WAY + shlex.join([sys.executable, str(Path(__file__).with_name("client.py"))])

@@ -10,6 +10,8 @@ import yaml
 
 from tests.support import conformance_suite, free_port, process_on
 
+pytestmark = pytest.mark.isolated
+
 # The first needs an event log to resume from, which we do not keep. The suite always skips the second.
 NOT_JUDGED = {"server-sse-polling", "tasks-status-notifications"}
 

@@ -12,6 +12,8 @@ import pytest
 from tests.skills.samples import write_shelf
 from tests.support import conformance_suite, free_port, process_on
 
+pytestmark = pytest.mark.isolated
+
 HERE = Path(__file__).parent
 SERVER_CHECKS = {"sep-2640-skills-directory": 6, "sep-2640-skills-enumeration": 31, "sep-2640-skills-manifest": 5}
 # A client that merely crashed would pass the last three, so it has to stop for the right reason.

@@ -234,6 +234,7 @@ async def test_results_arrive_whole(annotation, value, expected):
     assert not result.is_error and result.structured in (expected, {"result": expected})
 
 
+@pytest.mark.isolated
 async def test_the_official_typescript_client_accepts_results():
     script = ROOT / "tests" / "browser" / "call_all.mjs"
     need(NODE and (script.parent / "node_modules").exists(), "needs Node and tests/browser: run `make peers`")

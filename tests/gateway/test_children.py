@@ -84,6 +84,7 @@ async def test_a_mistyped_uri_starts_no_child(connect, starts):
     assert count(starts) == 2
 
 
+@pytest.mark.isolated
 async def test_a_child_has_its_roots_for_its_first_call(connect, tmp_path):
     configured, wanted = tmp_path / "configured", tmp_path / "wanted"
     configured.mkdir(), wanted.mkdir()

@@ -338,6 +338,7 @@ async def test_upstreams_say_who_they_are():
         assert "wiki_" in other.instructions and other.instructions.endswith("\nSearch first.")
 
 
+@pytest.mark.isolated
 async def test_server_filesystem_opens_the_callers_roots(tmp_path):
     for name in ("given", "root"):
         (tmp_path / name).mkdir()
@@ -349,6 +350,7 @@ async def test_server_filesystem_opens_the_callers_roots(tmp_path):
                 await asyncio.sleep(0.02)
 
 
+@pytest.mark.isolated
 async def test_two_of_server_everything_keep_their_links_apart():
     gateway = Server(limits=Limits(mount_wait=30))
     for prefix in "ab":

@@ -1,4 +1,4 @@
-"""Real hosts, set up by `aifei install`, use our servers. conftest.py puts each test into a namespace.
+"""Real hosts, set up by `aifei install`, use our servers.
 
 A host takes seconds to start, so each test does several things in one session.
 """
@@ -16,7 +16,7 @@ from tests.oauth.site import Browser
 from tests.oauth.vendors import APP, SECRET, OpenId
 from tests.support import free_port, serving
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.isolated, pytest.mark.timeout(600)]
 each_host = pytest.mark.parametrize("kind", [Codex, Gemini, Opencode, Inspector])
 
 

@@ -19,6 +19,8 @@ from tests.oauth.site import Browser, Site
 from tests.oauth.vendors import APP, SECRET
 from tests.support import NODE, PEERS, conformance_suite, free_port, need, process_on
 
+pytestmark = pytest.mark.isolated
+
 HERE = Path(__file__).parent
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 

@@ -11,6 +11,8 @@ from aifei.mcp import Client
 from tests.server import sample
 from tests.support import PEERS, ROOT, free_port, need, node_peer, process_on, serving, until
 
+pytestmark = pytest.mark.isolated
+
 
 async def test_the_filesystem_server(tmp_path):
     (tmp_path / "a.txt").write_text("第一行", encoding="utf-8")

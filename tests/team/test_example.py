@@ -23,6 +23,8 @@ from tests.cli.conftest import aifei, expect
 from tests.oauth.site import Browser
 from tests.support import NODE, ROOT, free_port, need, node_peer
 
+pytestmark = pytest.mark.isolated
+
 HERE = Path(__file__).parent
 FOR_ALL = {"tickets_list", "handbook_pages", "handbook_read_text_file", "memory_create_entities", "memory_read_graph"}
 FOR_ADA = FOR_ALL | {"tickets_open", "handbook_write_file", "time_get_current_time", "time_convert_time"}
