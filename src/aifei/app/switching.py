@@ -17,7 +17,7 @@ from aifei.app.sections import camel, fields_of
 from aifei.concurrency import spawn
 from aifei.documents import ConfigError
 from aifei.mcp import RpcError, Server
-from aifei.mcp.server.options import RELOADED_LIMITS, PolicyOptions
+from aifei.mcp.server.options import FIXED_LIMITS, PolicyOptions
 from aifei.mcp.server.server import parts_of
 from aifei.options import declared
 
@@ -86,6 +86,5 @@ def needing_restart(gateway: Gateway, config: Config) -> list[str]:
     fields = [name for name in fields_of(ServerConfig) if name not in _RELOADED]
     changed = [name for name in fields if fingerprint(getattr(first, name)) != fingerprint(getattr(entry, name))]
     before, now = limits_of(first), limits_of(entry)
-    fixed = [name for name in before.__struct_fields__ if name not in RELOADED_LIMITS]
-    changed += [f"limits.{name}" for name in fixed if getattr(before, name) != getattr(now, name)]
+    changed += [f"limits.{name}" for name in FIXED_LIMITS if getattr(before, name) != getattr(now, name)]
     return [".".join([first.location, *map(camel, name.split("."))]) for name in changed]

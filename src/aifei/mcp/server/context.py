@@ -344,11 +344,11 @@ class Contexts:
         logs: bool,
     ) -> None:
         self.states, self.authorize, self.account = states, authorize, account
-        self.lifespan, self.logs, self._answer_timeout = lifespan, logs, limits.answer_timeout
+        self.lifespan, self.logs, self._limits = lifespan, logs, limits
 
     def open(self, exchange: Exchange) -> tuple[Backchannel, Context]:
         """Return a context and the way back to its client. Run the handler inside a `with` block of the latter."""
-        back = Backchannel(exchange, self.logs, self._answer_timeout)
+        back = Backchannel(exchange, self.logs, self._limits.answer_timeout)
         return back, Context(back, self)
 
 

@@ -123,12 +123,11 @@ def _check_details(details: Collection[str]) -> str | None:
     return None if known <= {"arguments", "result"} else "may hold only 'arguments' and 'result'"
 
 
-RELOADED_LIMITS = (
-    *("max_values", "max_uploads", "max_calls", "max_sessions", "max_streams", "max_tasks", "max_task_results"),
-    *("max_kept", "max_subscriptions", "max_subscribed", "max_state", "max_user_state", "max_backlog", "max_batch"),
-    *("max_script_calls", "script_timeout", "body_timeout", "connection_idle", "keep_alive", "task_ttl", "state_ttl"),
+FIXED_LIMITS = (
+    *("max_message", "max_unread", "max_spooled", "max_connections", "send_timeout", "page_size"),
+    *("max_scripts", "max_children", "max_upstream_sessions"),
 )
-"""The `Limits` that a reload changes in place. The others size pools, sockets and timers when those are made."""
+"""The `Limits` that size buffers, sockets, pages and pools when those are made. A reload changes all others."""
 
 
 class PolicyOptions(CallOptions, total=False):

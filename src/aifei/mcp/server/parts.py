@@ -40,7 +40,7 @@ from .core.pipeline import Phase, Pipeline
 from .core.rights import Rights, Standing
 from .extensions.own_tools import OwnTools
 from .limits import Limits
-from .options import RELOADED_LIMITS, Deployment, PolicyOptions
+from .options import FIXED_LIMITS, Deployment, PolicyOptions
 from .people_parts import PeopleParts
 from .policy.approval import Approval, approver_scopes
 from .policy.install import policies_for, report_calls, rules_in
@@ -83,7 +83,7 @@ class Parts:
         self.profile, self.name, self._parts_of = profile, profile.info.name, parts_of
         self._own_info = profile.info  # A bridge later completes `profile.info` with its upstream's.
         self.limits: Limits = structs.replace(options.get("limits") or Limits())  # A reload changes this copy.
-        self.lifespan = Lifespan(lifespan, self.limits.drain)
+        self.lifespan = Lifespan(lifespan, self.limits)
         self.conventions = Conventions(options.get("unknown_arguments"), options.get("schema_hook"))
         self.tasks: Tasks | None = None
         self.folder = os.curdir  # Tells apart the stored records of servers that have one name.
@@ -108,7 +108,7 @@ class Parts:
         self.deployment: Deployment = {}
         self.routes: list[Route] = []
         self.apps_behind: list[App | None] = []  # The host of `asgi()` runs their lifespans.
-        self.catalog = catalog = Catalog(limits.mount_wait, *rules_in(options))
+        self.catalog = catalog = Catalog(limits, *rules_in(options))
         self.budgets = budgets = Budgets(limits)
         self.cluster = cluster = Cluster(limits)
         self.sessions = sessions = Sessions(cluster, limits, budgets)
@@ -118,13 +118,13 @@ class Parts:
         self.contexts = Contexts(
             self.lifespan, states, limits, lambda: self.access.authorize, lambda: self.for_people.account, logs=logs
         )
-        self.replay, parking = Replay(cluster, self.name, limits.answer_timeout), Parking(cluster, limits, budgets)
+        self.replay, parking = Replay(cluster, self.name, limits), Parking(cluster, limits, budgets)
         self.entrance = Entrance(cluster, sessions, parking, self.replay, self._foresee, lambda: self.tasks, limits)
         self.pipeline = Pipeline(self.profile.capabilities)
         admission = Admission(self.pipeline.methods, self.profile.versions)
         self.dispatcher = Dispatcher(admission, sessions.notice, self.profile.info, limits, budgets)
         services = [self.access, self.lifespan, cluster, catalog, sessions, notifier, parking, states, self.rights]
-        self.lifecycle = Lifecycle(self.dispatcher, [*services, self.for_people], limits.drain)
+        self.lifecycle = Lifecycle(self.dispatcher, [*services, self.for_people], limits)
         self.connector = Connector(self.dispatcher, notifier, cluster, limits)
         catalog.on_change.append(self._announce)
         cluster.topics["account"] = lambda payload, emit: self.for_people.account.hear(payload, emit)
@@ -206,10 +206,15 @@ class Parts:
             self.catalog.use_rules(*rules_in(options))
 
     def replace_limits(self, limits: Limits) -> None:
-        """Take the `RELOADED_LIMITS` from these. All parts share one object, and read those when they need them."""
-        for name in RELOADED_LIMITS:
+        """Take these limits, except the `FIXED_LIMITS`. All parts share one object, and read it when they need it."""
+        before = structs.replace(self.limits)
+        for name in set(limits.__struct_fields__).difference(FIXED_LIMITS):
             structs.force_setattr(self.limits, name, getattr(limits, name))
         self.budgets.resize(self.limits)
+        if limits.session_idle != before.session_idle:
+            self.sessions.use_idle_time(limits.session_idle)
+        if limits.recheck != before.recheck:
+            self.rights.use_interval(limits.recheck)
 
     def _add_methods(self) -> None:
         catalog, profile, limits = self.catalog, self.profile, self.limits

@@ -61,19 +61,23 @@ class ApprovalStore:
     """Keeps each request for `Limits.answer_timeout`. The methods raise `RpcError` while the store is out of reach."""
 
     def __init__(self, cluster: Cluster, limits: Limits) -> None:
-        self._cluster, self._most, self._lifetime = cluster, limits.max_parked, limits.answer_timeout
-        self._ttl = 2 * self._lifetime + 60  # That a request was used must be known for longer than it is valid.
+        self._cluster, self._limits = cluster, limits
         self.forget_loop()
 
     def forget_loop(self) -> None:
         """Let the store be used on another event loop."""
         self._opening = asyncio.Lock()
 
+    def _ttl(self, requests: dict[str, _Open]) -> float:
+        """Return a time that outlasts these requests and a new one. They may be from before the limit was lowered."""
+        left = max((it.expires - time.time() for it in requests.values()), default=0)
+        return 2 * max(left, self._limits.answer_timeout) + 60
+
     async def _open_requests(self) -> dict[str, _Open]:
         backend, now = self._cluster.backend, time.time()
         found = {id: msgspec.json.decode(data, type=_Open) for id, data in (await backend.read(_OPEN)).items()}
         if expired := [id for id, it in found.items() if it.expires <= now]:
-            await backend.write(_OPEN, dict.fromkeys(expired), self._ttl)
+            await backend.write(_OPEN, dict.fromkeys(expired), self._ttl(found))
         return {id: it for id, it in found.items() if it.expires > now}
 
     async def open(
@@ -89,15 +93,16 @@ class ApprovalStore:
                     return request, False
             if sum(other.user == user for other in others.values()) >= _MOST_FOR_USER:
                 raise ToolError(f"{tool} needs approval, and {_MOST_FOR_USER} calls of this user already wait for one.")
-            if len(others) >= self._most:
+            if len(others) >= self._limits.max_parked:
                 raise full("calls that wait for approval", "max_parked")
-            id, ends, backend = token()[:16], time.time() + self._lifetime, self._cluster.backend
+            lifetime, ttl = self._limits.answer_timeout, self._ttl(others)
+            id, ends, backend = token()[:16], time.time() + lifetime, self._cluster.backend
             expires = datetime.datetime.fromtimestamp(ends, datetime.UTC)
             request = ApprovalRequest(
                 id, user, name, tool, arguments_json, tuple(sorted(scopes)), expires, f"{url}#approval-{id}"
             )
-            await backend.write(f"{_PREFIX}request:{id}", {"value": msgspec.json.encode(request)}, self._lifetime + 1)
-            await backend.write(_OPEN, {id: msgspec.json.encode(_Open(user, call, request.scopes, ends))}, self._ttl)
+            await backend.write(f"{_PREFIX}request:{id}", {"value": msgspec.json.encode(request)}, lifetime + 1)
+            await backend.write(_OPEN, {id: msgspec.json.encode(_Open(user, call, request.scopes, ends))}, ttl)
             return request, True
 
     async def _read(self, id: str) -> ApprovalRequest | None:
@@ -124,8 +129,8 @@ class ApprovalStore:
 
     async def decide(self, id: str, decision: Decision) -> bool:
         """Record a decision, and tell whether it is the first one, which alone counts."""
-        fields = {"value": msgspec.json.encode(decision)}
-        return await self._cluster.backend.create(f"{_PREFIX}decision:{id}", fields, self._ttl)
+        fields, ttl = {"value": msgspec.json.encode(decision)}, self._ttl(await self._open_requests())
+        return await self._cluster.backend.create(f"{_PREFIX}decision:{id}", fields, ttl)
 
     async def decision(self, id: str) -> Decision | None:
         """Return the decision on a request, if there is one."""
@@ -134,9 +139,9 @@ class ApprovalStore:
 
     async def use(self, id: str) -> bool:
         """End a decided request. Of all calls that try this, on any worker, one gets True."""
-        backend = self._cluster.backend
-        is_first = await backend.create(f"{_PREFIX}used:{id}", {"value": b"1"}, self._ttl)
-        await backend.write(_OPEN, {id: None}, self._ttl)
+        backend, ttl = self._cluster.backend, self._ttl(await self._open_requests())
+        is_first = await backend.create(f"{_PREFIX}used:{id}", {"value": b"1"}, ttl)
+        await backend.write(_OPEN, {id: None}, ttl)
         await backend.delete(f"{_PREFIX}request:{id}")
         return is_first
 

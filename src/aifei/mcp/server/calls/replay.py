@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from ..limits import Limits
 from ..state.cluster import Cluster
 from .call import Call, bad_state, binding
 
@@ -22,8 +23,8 @@ def is_signed(state: str) -> bool:
 class Replay:
     """Signs and checks request states. Without a secret of the user's, only this worker can read its own."""
 
-    def __init__(self, cluster: Cluster, server_name: str, lifetime: float) -> None:
-        self._cluster, self._server_name, self._lifetime = cluster, server_name, lifetime
+    def __init__(self, cluster: Cluster, server_name: str, limits: Limits) -> None:
+        self._cluster, self._server_name, self._limits = cluster, server_name, limits
         self.sign_with(None)
 
     def sign_with(self, secret: str | bytes | None) -> None:
@@ -36,7 +37,7 @@ class Replay:
         answers = {key: answer for key, answer in call.answers.items() if key in call.asked}
         shown = {key: digest for key, digest in call.shown.items() if key in call.asked}
         reader = "any" if self.shared else self._cluster.id
-        body = msgspec.json.encode((time.time() + self._lifetime, answers, shown, list(call.questions)))
+        body = msgspec.json.encode((time.time() + self._limits.answer_timeout, answers, shown, list(call.questions)))
         text = f"{reader}.{binascii.b2a_base64(body, newline=False).decode()}"
         return f"{text}.{self._signature(text, call)}"
 

@@ -18,6 +18,7 @@ from ...protocol.types import KINDS, TOOLS, Listing
 from ..core.exchange import Exchange
 from ..core.identity import User
 from ..core.lifecycle import Loop, Service
+from ..limits import Limits
 from .entry import UNLISTED, Entry
 from .paging import Rank, rerank
 from .selectors import is_selected
@@ -48,14 +49,14 @@ def _selection_of(listing: Listing, exchange: Exchange) -> "NameFilter | None":
 class Catalog(Service):
     """Combines sources. `local` holds the server's own functions.
 
-    `first_wait` is how many seconds a listing waits for a source's first fetch, and `visible` hides an entry from a
+    `limits.mount_wait` is how long a listing waits for a source's first fetch, and `visible` hides an entry from a
     user. Each of `on_change` is called with a source and the kind of its list that has changed. The source is None if
     the sources themselves have changed.
     """
 
     def __init__(
         self,
-        first_wait: float,
+        limits: Limits,
         visible: Callable[[User | None, Entry], bool] | None,
         overrides: "ServerOverrides | None",
     ) -> None:
@@ -67,7 +68,7 @@ class Catalog(Service):
         self.overrides = overrides
         self.lock: Lock | None = None  # `arrange` holds the sources to it.
         self.lock_file: Path | None = None
-        self._first_wait = first_wait
+        self._limits = limits
         self._ranks: dict[Source, Rank] = {}
         self._counter = itertools.count()
         self._woken: dict[Source, float] = {}
@@ -140,7 +141,7 @@ class Catalog(Service):
         if name is None:
             return self
         if (part := self._parts.get(name)) is None:
-            part = self._parts[name] = Catalog(self._first_wait, self.visible, self.overrides)
+            part = self._parts[name] = Catalog(self._limits, self.visible, self.overrides)
             part._serve([source for source in self.all_sources if source.upstream == name][-1:])
             part.views = self.views
         part._closed = self._closed
@@ -291,7 +292,7 @@ class Catalog(Service):
         for source in self.sources:
             if source.pending(kind, None) and not self._closed:
                 alone = self.is_alone(source, [kind])
-                left = self._woken.get(source, 0) + self._first_wait - time.monotonic()
+                left = self._woken.get(source, 0) + self._limits.mount_wait - time.monotonic()
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(source.wait(kind, None), None if alone and not bounded else max(left, 0))
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from ....concurrency import is_usable, new_loop, run_blocking, run_on, running_loop, spawn
 from ...protocol.errors import INTERNAL_ERROR, RpcError
+from ..limits import Limits
 from .dispatcher import Dispatcher
 from .exchange import CallState
 
@@ -63,12 +64,12 @@ class Lifecycle:
     in this process decides, and that gives way to a host that comes later.
     """
 
-    def __init__(self, dispatcher: Dispatcher, services: list[Service], drain: float) -> None:
+    def __init__(self, dispatcher: Dispatcher, services: list[Service], limits: Limits) -> None:
         self.services = services
         self.loop: Loop | None = None  # The loop on which the server last served.
         self.make_loop: Callable[[], Loop] = new_loop  # Gives the loop for a host that has none yet.
         self.closed = self.has_served = False
-        self._dispatcher, self._drain = dispatcher, drain
+        self._dispatcher, self._limits = dispatcher, limits
         self._hosted = False
         self._closing: asyncio.Task[None] | None = None
         self._choosing = threading.RLock()  # Two threads must not each open the server on a loop of their own.
@@ -162,7 +163,7 @@ class Lifecycle:
         if home is here and self._closing:
             await asyncio.wait([self._closing])
         elif home and home is not here and not self._hosted and is_usable(home):
-            await run_on(home, self.close(self._drain))
+            await run_on(home, self.close(self._limits.drain))
         return self.open_here(hosts=True, reopen=True)
 
     async def start(self) -> None:

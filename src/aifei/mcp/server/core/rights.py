@@ -235,6 +235,13 @@ class Rights(Service):
             self._is_due = True
             spawn(review(), contextvars.Context())
 
+    def use_interval(self, interval: float) -> None:
+        """Review at another interval, counted from now."""
+        self._interval = interval
+        if self._timer:
+            self._timer.cancel()
+            self._review_later()
+
     def _review_later(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(self._interval, self._tick, context=contextvars.Context())

@@ -19,6 +19,7 @@ from .credentials import Credentials
 from .offer import Offer
 
 _log = logging.getLogger("aifei.mcp")
+_LONGEST_PAUSE = 15  # Seconds between sweeps, so that a reloaded `upstream_idle` holds soon.
 _MOST_FOR_ONE_USER = 4  # A user has several only if their credentials change, or differ from token to token.
 _MOST_TO_TELL = 10_000
 _TOGETHER = 0.25  # Seconds within which the calls that a client has sent at once arrive.
@@ -38,7 +39,7 @@ class Pool:
         on_fetched: Callable[[Connection, set[str]], None],
         on_kept: Callable[[str | None], Awaitable[None]],
     ) -> None:
-        self._endpoint, self._on_fetched, self._idle = endpoint, on_fetched, limits.upstream_idle
+        self._endpoint, self._on_fetched, self._limits = endpoint, on_fetched, limits
         self._on_kept = on_kept
         self._limit = "max_children" if endpoint.upstream.is_child else "max_upstream_sessions"
         self._most: int = getattr(limits, self._limit)
@@ -160,8 +161,8 @@ class Pool:
 
     async def _sweep(self) -> None:
         while self._by_user:
-            await asyncio.sleep(self._idle / 4)
-            before = time.monotonic() - self._idle
+            await asyncio.sleep(min(self._limits.upstream_idle / 4, _LONGEST_PAUSE))
+            before = time.monotonic() - self._limits.upstream_idle
             self.drop_idle(lambda it, before=before: it.used_at < before and not it.subscribers)  # type: ignore[misc]
             await asyncio.gather(*map(self._on_kept, list(self._by_user)))
 

@@ -144,7 +144,7 @@ class Workers(Service):
         has_own_calls: Callable[[], bool],
     ) -> None:
         self.cluster, self._contexts, self._holder_of = cluster, contexts, holder_of
-        self._ttl = 2 * limits.upstream_idle + 60
+        self._limits = limits
         self._owned: LRUCache[tuple[str, str | None], tuple[int, float]] = LRUCache(_MOST_OWNED)
         self._tickets = itertools.count()
         self._calls: dict[int, Reporter] = {}  # Those of this worker that another is carrying out.
@@ -168,7 +168,7 @@ class Workers(Service):
 
     async def renew(self, key: str, user: str | None) -> None:
         """Stay on record as the holder of a session that lasts without calls, as one with a subscription does."""
-        if (key, user) in self._owned and not self._draining:
+        if (key, user) in self._owned and not self._draining and not self.holds(key, user):
             await self._claim(key, user)
 
     async def _on_record(self, record: str) -> str | None:
@@ -196,6 +196,10 @@ class Workers(Service):
             return None
         self._owned[key, user] = term, time.monotonic() + self._ttl / 4
         return None
+
+    @property
+    def _ttl(self) -> float:
+        return 2 * self._limits.upstream_idle + 60
 
     async def _ask_holder(
         self,

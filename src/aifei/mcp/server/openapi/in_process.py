@@ -67,7 +67,7 @@ class InProcess:
 
     def __init__(self, app: Any, limits: Limits, runs_elsewhere: Callable[[], bool], own_host: bool) -> None:
         self._app, self._limits, self._runs_elsewhere, self._own_host = app, limits, runs_elsewhere, own_host
-        self._lifespan = Lifespan(lambda: _lifespan_of(app), limits.drain)
+        self._lifespan = Lifespan(lambda: _lifespan_of(app), limits)
         self._routes = _routes_of(app)
         self._running: set[asyncio.Task[None]] = set()
         self._arrivals = _Arrivals(limits)

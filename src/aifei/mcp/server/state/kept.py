@@ -39,7 +39,7 @@ class KeptResults(Service):
     """Writes and reads the records. Any worker can read one, and the worker that wrote it counts it."""
 
     def __init__(self, cluster: Cluster, limits: Limits, budgets: Budgets) -> None:
-        self._cluster, self._ttl, self._budget = cluster, limits.kept_ttl, budgets.kept
+        self._cluster, self._limits, self._budget = cluster, limits, budgets.kept
         self._written: OrderedDict[str, _Written] = OrderedDict()  # The oldest comes first.
 
     def _key(self, exchange: Exchange, id: str) -> str:
@@ -54,10 +54,10 @@ class KeptResults(Service):
             raise self._budget.refusal()
         await self._make_room(account, size)
         id = os.urandom(8).hex()
-        key = self._key(exchange, id)
-        self._written[key] = _Written(time.monotonic() + self._ttl, account, self._budget.claim(account, size))
+        key, ttl = self._key(exchange, id), self._limits.kept_ttl
+        self._written[key] = _Written(time.monotonic() + ttl, account, self._budget.claim(account, size))
         try:
-            await self._cluster.backend.write(key, fields, self._ttl)
+            await self._cluster.backend.write(key, fields, ttl)
         except BaseException:
             self._forget(key)
             raise

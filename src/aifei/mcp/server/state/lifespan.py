@@ -11,6 +11,7 @@ from ....concurrency import call_on, is_usable, run_on, spawn
 from ..core.exchange import Exchange, Result
 from ..core.lifecycle import Service
 from ..core.methods import Handler, Method
+from ..limits import Limits
 
 _log = logging.getLogger("aifei.mcp")
 
@@ -18,10 +19,10 @@ _log = logging.getLogger("aifei.mcp")
 class Lifespan(Service):
     """Holds the context manager that `make` gives open, and keeps what it yields as `value`."""
 
-    def __init__(self, make: Callable[[], AbstractAsyncContextManager[Any]] | None, timeout: float) -> None:
+    def __init__(self, make: Callable[[], AbstractAsyncContextManager[Any]] | None, limits: Limits) -> None:
         self.value: Any = None
         self._ready = make is None
-        self._make, self._timeout = make, timeout
+        self._make, self._limits = make, limits
         self._task: asyncio.Task[None] | None = None
 
     def value_for(self, exchange: Exchange) -> Any:
@@ -80,7 +81,7 @@ class Lifespan(Service):
         """Leave on the loop on which it was entered. The server may have moved to another since."""
         if (loop := task.get_loop()) is asyncio.get_running_loop():
             self._stop.set()
-            await asyncio.wait([task], timeout=self._timeout)
+            await asyncio.wait([task], timeout=self._limits.drain)
             task.cancel()
         elif is_usable(loop):
             await run_on(loop, self._leave_on(task))

@@ -62,15 +62,22 @@ class Sessions(Service):
         self.enabled = True  # False on workers that share nothing, where a next request may reach another one.
         self._cluster, self._budgets = cluster, budgets
         self._unused = EvictionOrder()
-        self._left_after = min(limits.session_idle / 2, 10)  # A session that is idle for this long may make room.
-        # Renewing the record on every request would put the backend on the hot path.
-        self._renew_after = limits.session_idle / 4
-        self._ttl = limits.session_idle + self._renew_after
         self._loading: dict[str, asyncio.Task[RpcError | None]] = {}
         self._sweeper: asyncio.Task[None] | None = None
+        self.use_idle_time(limits.session_idle)
         cluster.topics["session"] = self._hear
         cluster.on_lost.append(self._distrust)
         cluster.on_joined.append(lambda: spawn(self._catch_up()))
+
+    def use_idle_time(self, seconds: float) -> None:
+        """End sessions, also those that are open now, when their clients have been gone for so long."""
+        self._left_after = min(seconds / 2, 10)  # A session that is idle for this long may make room.
+        # Renewing the record on every request would put the backend on the hot path.
+        self._renew_after = seconds / 4
+        self._ttl = seconds + self._renew_after
+        if self._sweeper:
+            self._sweeper.cancel()
+            self._sweeper = spawn(self._sweep(list(self.known)), contextvars.Context())
 
     def remembers(self, exchange: Exchange) -> bool:
         """Tell whether this client's next request will find what this one leaves behind."""
@@ -259,7 +266,11 @@ class Sessions(Service):
                         if record := await self._cluster.backend.read(f"answer:{id}:{question}"):
                             session.notice(msgspec.json.decode(record["message"], type=messages.Message))
 
-    async def _sweep(self) -> None:
+    async def _sweep(self, outdated: Iterable[str] = ()) -> None:
+        """Keep sweeping. The `outdated` sessions have records that would last for another idle time than ours."""
+        with contextlib.suppress(RpcError):
+            for id in outdated:
+                await self._cluster.backend.renew(f"session:{id}", self._ttl)
         while True:
             await asyncio.sleep(self._renew_after / 2)
             for id, session in list(self.known.items()):
