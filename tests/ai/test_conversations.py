@@ -80,6 +80,12 @@ async def test_a_conversation_saved_in_format_1_goes_on(vendor, suffix, read):
     assert SIGNATURE in str(vendor.seen[0].body) and vendor.seen[0].body["generationConfig"]["maxOutputTokens"] == 99
 
 
+def test_a_reply_saved_in_format_1_opens():
+    reply = Reply.from_json(SAMPLE.with_name("reply_v1.json").read_bytes())
+    assert (reply.text, reply.usage.input_tokens) == ("点", 14)
+    assert [message.role for message in reply.messages] == ["assistant", "tool", "assistant"]
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [

@@ -166,3 +166,14 @@ async def test_the_usage_recipe_reads_lines_of_both_versions(tmp_path):
     shown = subprocess.check_output([sys.executable, "-c", recipe, "audit.jsonl"], cwd=tmp_path, text=True)
     size = sum(line.get("bytes", 0) for line in lines_of(tmp_path / "audit.jsonl"))
     assert shown.splitlines()[1:] == [f"u1,Ada,add,3,1,{size}", "ada,,query,1,0,0"]
+
+
+async def test_lines_of_version_2_keep_the_fields_of_their_sample(tmp_path):
+    server = with_tools(Server(audit=tmp_path / "audit.jsonl"))
+    async with server, Client.local(server, user=ADA) as client:
+        await client.call_tool("add", {"a": 1})
+        await client.call_tool("refuse")
+    saved = lines_of(Path(__file__).with_name("audit-2.jsonl"))
+    for old, new in zip(saved, lines_of(tmp_path / "audit.jsonl"), strict=True):
+        assert all(type(new[name]) is type(value) for name, value in old.items())
+        assert {name for name in old if new[name] != old[name]} <= {"time", "ms", "id", "client", "bytes"}
