@@ -161,7 +161,7 @@ class Provider:
     async def _user_key(self, access: UserConnection) -> Hashable | None:
         """Return what tells this caller from the provider's other users, or None if that cannot be told."""
         if self._varies_by_context:
-            return await router_of(self.client).caller_key(access.headers)
+            return await self.client.caller_key(headers=access.headers)
         return frozenset(access.headers.items() if access.headers else ())
 
     def _cached(self, user: Hashable | None) -> _Listing | None:

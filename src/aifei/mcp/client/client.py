@@ -2,7 +2,8 @@
 
 import contextlib
 import weakref
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 from msgspec import Raw, json
@@ -16,7 +17,7 @@ from ..protocol.messages import WHOLE_KEY
 from ..protocol.reading import read
 from ..protocol.versions import FIRST_STATELESS
 from . import preferences
-from .address import Address
+from .address import Address, Auth, Headers
 from .call import Call, seconds
 from .connection.answers import as_roots
 from .constructors import Constructors
@@ -24,6 +25,7 @@ from .options import ClientOptions, RootLike
 from .requests import Requests, new_call
 from .routing import Router, keep
 from .tasks import OnProgress, Task, task_id_in
+from .transports.child import Child
 
 if TYPE_CHECKING:
     from ..protocol.skills import Skill
@@ -84,6 +86,35 @@ class Client(Constructors):
     def instructions(self) -> str | None:
         """What the server said about using it on the latest connection. With several users, see `get_instructions`."""
         return self._events.server.instructions
+
+    def sibling(
+        self,
+        *,
+        headers: Headers | None = None,
+        env: Mapping[str, str] | None = None,
+        auth: Auth | EllipsisType | None = ...,
+    ) -> "Client":
+        """Make another client of the same server, with the same options and a connection of its own.
+
+        `headers` and `env` are added to this client's, and win over them. `auth` is another login, or None for none. By
+        default it is this client's, unless `headers` has Authorization. Raises TypeError if the server is not of the
+        kind that takes them.
+        """
+        if (headers or auth not in (None, ...)) and not isinstance(self._router.target, Address):
+            raise TypeError("headers and auth need a server that is reached over HTTP.")
+        if env and not isinstance(self._router.target, Child):
+            raise TypeError("env needs a server that is a child process.")
+        target, options = self._router.copy_for(headers, env, auth)
+        other = type(self)(target, **options)
+        other._events.log_level = self._events.log_level
+        return other
+
+    async def caller_key(self, *, headers: CallHeaders = None) -> Hashable | None:
+        """Return a value that stays the same while the caller and their login do, to key what is cached for them.
+
+        It is None if the client has a headers function, which may name another caller each time that it is asked.
+        """
+        return await self._router.caller_key(headers)
 
     async def connect(self) -> None:
         """Connect now instead of on first use. This also opens a closed client again."""

@@ -10,9 +10,11 @@ A connection belongs to one loop, but a client may be used from many, and some o
 import asyncio
 import atexit
 import concurrent.futures
+import dataclasses
 import os
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping
+from types import EllipsisType
 from typing import Any, TypeVar
 
 from msgspec import Raw
@@ -21,11 +23,12 @@ from ...concurrency import background_loop, call_on, is_usable, run_on, running_
 from ..protocol import types
 from ..protocol.errors import TransportError
 from ..protocol.exchange import Relay, Transport
-from .address import Address, Credentials
+from .address import Address, Auth, Credentials, Headers, lowered
 from .call import Call
 from .connection.connections import Connections
 from .connection.events import Events
 from .connection.session import Session
+from .constructors import as_variables
 from .options import ClientOptions
 from .requests import Requests
 from .transports.child import Child
@@ -59,6 +62,20 @@ class Router:
     def callers_vary(self) -> bool:
         """Whether it has a headers function or a login, so that two requests may be two different callers'."""
         return isinstance(self.target, Address) and (self.target.has_function or self.target.auth is not None)
+
+    def copy_for(
+        self, headers: Headers | None, env: Mapping[str, str] | None, auth: Auth | EllipsisType | None, name: str = ""
+    ) -> tuple[Target, ClientOptions]:
+        """Return the target and the options of another connection to the same server, with further credentials."""
+        target, options = self.target, self.events.options.copy()
+        options["name"], options["roots"] = name or options.get("name"), self.events.answers.roots
+        if isinstance(target, Address):
+            if isinstance(auth, EllipsisType):
+                auth = target.auth if callable(headers) or "authorization" not in lowered(headers) else None
+            target = target.with_more(headers, auth)
+        elif isinstance(target, Child):
+            target = dataclasses.replace(target, env={**target.env, **as_variables(env)}, name=options["name"])
+        return target, options
 
     async def caller_key(self, headers: Mapping[str, str] | None) -> Hashable | None:
         """Return a value that stays the same while the caller and their login do, to key what is cached for them.

@@ -3,7 +3,7 @@
 Each signature is written out, because editors cannot follow generated ones. A test keeps them equal to `Client`'s.
 """
 
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from ...concurrency import run_blocking
@@ -95,6 +95,10 @@ class SyncClient(Constructors):
     def connect(self) -> None:
         """Connect now instead of on first use. This also opens a closed client again."""
         self._wait(self.aio.connect())
+
+    def caller_key(self, *, headers: CallHeaders = None) -> Hashable | None:
+        """Return a value that stays the same while the caller and their login do, or None with a headers function."""
+        return run_blocking(self.aio.caller_key(headers=headers))
 
     def reset(self) -> None:
         """Drop the connection. The next operation makes a new one."""

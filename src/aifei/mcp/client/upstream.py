@@ -1,6 +1,5 @@
 """A client as a gateway uses it: as the pattern for connections of the gateway's own."""
 
-import dataclasses
 from collections.abc import Awaitable, Collection, Mapping
 from types import EllipsisType
 from typing import Any
@@ -10,10 +9,9 @@ from msgspec import Raw
 from ..protocol import types
 from ..protocol.exchange import Listed, Relay, Watcher
 from . import preferences
-from .address import Address, Auth, Headers, lowered
+from .address import Address, Auth, Headers
 from .call import Call, seconds
 from .connection.shared import SharedHttp, SharedPages
-from .constructors import as_variables
 from .requests import Requests, new_call
 from .routing import Router, Target
 from .transports.child import Child
@@ -41,15 +39,7 @@ class ClientUpstream:
         secrets: Collection[str] = (),
     ) -> "Sibling":
         """Make a connection of its own. By default its login is the client's, unless `headers` has Authorization."""
-        target, events = self._router.target, self._router.events
-        options = events.options.copy()
-        options["name"], options["roots"] = name or options.get("name"), events.answers.roots
-        if isinstance(target, Address):
-            if isinstance(auth, EllipsisType):
-                auth = target.auth if callable(headers) or "authorization" not in lowered(headers) else None
-            target = target.with_more(headers, auth)
-        elif isinstance(target, Child):
-            target = dataclasses.replace(target, env={**target.env, **as_variables(env)}, name=options["name"])
+        target, options = self._router.copy_for(headers, env, auth, name)
         router = self._router_for(target, options, owner, watcher)
         router.events.secrets = frozenset(secrets)
         return Sibling(router)

@@ -84,7 +84,7 @@ class Fetching:
 class _Answer(Struct, eq=False):
     """What has arrived of the answer to one call.
 
-    A connection that the call opens keeps its context, and with it this, which must forget the call once that has ended.
+    A connection that the call opens keeps its context, and so this. It therefore forgets a call that has ended.
     """
 
     fetching: Fetching
