@@ -13,6 +13,12 @@ class Limits(Struct, frozen=True, kw_only=True):
 
     Counts are for one worker, sizes are bytes, and times are seconds. Raises ValueError for a value that is not a
     number, or is below 0.
+
+    Each user gets a share of the calls, uploads, unread replies, sessions, streams, subscriptions, parked calls, tasks,
+    their results, kept results, scripts and `ctx.state`.
+
+    Answers that are arriving from APIs and HTTP upstreams get a quarter of `max_unread`. Past that they wait, as they
+    do while their user's replies are unread. One for each user, and four in all, may go on.
     """
 
     max_message: int = MAX_MESSAGE

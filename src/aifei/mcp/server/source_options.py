@@ -52,7 +52,14 @@ def _check_approval(approve: bool | str) -> str | None:
 
 
 class CallOptions(TypedDict, total=False):
-    """The limits on calls. On a source or a server, `max_concurrency` and `rate_limit` count all its calls together."""
+    """The limits on calls. On a source or a server, `max_concurrency` and `rate_limit` count all its calls together.
+
+    A prompt's or a resource's limits also hold for its completion and for `skills/get`. Completions are counted apart
+    from calls, so that typing does not use those up.
+
+    An answer for a mounted client goes on at once, even if `max_concurrency` has no place for it. No further call then
+    starts until the count is below the limit again.
+    """
 
     timeout: Annotated[
         float | None,
