@@ -26,5 +26,6 @@ async def test_ids_1(tmp_path, monkeypatch):
         async with Server("team", authorize=[scripts, staff]):
             pass
     async with Server("team", authorize=[staff, scripts]) as server:
+        await server.block_user("scripts:ci")
         with pytest.raises(ValueError, match="put a function that admits nobody first"):
             await server.replace_authorize(scripts)

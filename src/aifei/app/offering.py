@@ -22,6 +22,7 @@ from aifei.mcp import Client, Limits, Mount, Server
 from aifei.mcp.server.catalog.invoker import exception_types
 from aifei.mcp.server.options import PolicyOptions
 from aifei.mcp.server.policy.install import rules_in
+from aifei.mcp.server.server import parts_of
 from aifei.options import read_options
 
 if TYPE_CHECKING:
@@ -143,7 +144,10 @@ class OfferingBuilder:
         if self._server.deployment.get("authorize") is not served.authorize:
             raise entry.error("auth", "cannot be used, since the server was given other authentication")
         check_ids_stay(served.entry.auth if served.is_published else None, entry.auth)
-        return make_guard(self._first, entry.auth)
+        authorize = make_guard(self._first, entry.auth)
+        with entry.auth.blamed():  # Otherwise this would fail when half of the reload is done.
+            parts_of(self._server).for_people.with_same_ids(authorize)
+        return authorize
 
     def _agent_tool(self, name: str, parts: Parts) -> _AgentTool:
         about = parts.config.agents[name]

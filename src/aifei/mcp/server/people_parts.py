@@ -72,10 +72,17 @@ class PeopleParts(Service):
         self._server = server
 
     async def start(self) -> None:
-        """Raise ValueError if several ways in would change users' ids. With one, the first user's request shows it."""
-        if isinstance(authorize := self._server.access.authorize, SeveralWays):
-            with contextlib.suppress(RpcError):  # Redis is down, so this too is left to that request.
-                await self._ids.load(authorize)
+        """Raise ValueError if users' ids would change. For a lone function, its first user's request shows it."""
+        authorize = self._server.access.authorize
+        if isinstance(authorize, SeveralWays) or (
+            hasattr(authorize, "_way") and getattr(authorize, "_names_users", True)
+        ):
+            with contextlib.suppress(RpcError):  # Redis is down, so this too is left to the first user's request.
+                await self._load_ids()
+
+    async def _load_ids(self) -> None:
+        await self._ids.load()
+        self._server.access.use_naming(self._ids.hold(self._server.access.authorize))
 
     async def screen_first_user(self, user: User, is_new: bool) -> None:
         """Refuse all users while they would get other ids than their records have. Then leave them to the blocks."""
@@ -83,19 +90,20 @@ class PeopleParts(Service):
         reserved = getattr(access.authorize, "reserved", None)
         await self.admin.screen(user, False)  # A blocked user learns why at once, before their connection is ended.
         try:
-            await self._ids.load(access.authorize)
+            await self._load_ids()
         except ValueError as error:
             _log.error("Nobody is admitted. %s", error)
             raise unavailable("The server cannot name its users. Its log has the cause.") from None
+        if self._ids.has_records:
+            await self._note_ids()
         access.screen = self.admin.screen
         if reserved != getattr(access.authorize, "reserved", None):  # This user was named by another rule.
             raise unavailable("The server has only now read how it names its users. Try again.")
         await self.admin.screen(user, is_new)
 
-    def require_same_ids(self, authorize: Any) -> None:
-        """Raise ValueError if another `authorize` would change users' ids."""
-        if "_ids" in vars(self):
-            self._ids.hold(authorize)
+    def with_same_ids(self, authorize: Any) -> Any:
+        """Return another `authorize` as it has to name users. Raises ValueError if it would change their ids."""
+        return self._ids.hold(authorize) if "_ids" in vars(self) else authorize
 
     @functools.cached_property
     def _ids(self) -> "StoredIds":

@@ -491,9 +491,9 @@ class Server:
         Each open stream, running call and session at an upstream is judged again at once, and ends if its right has.
         Raises ValueError if users would get other ids than their stored blocks and keys have.
         """
-        self._parts.for_people.require_same_ids(authorize)
+        named = self._parts.for_people.with_same_ids(authorize)
         self.deployment["authorize"] = authorize
-        await self._parts.http.replace_authorize(authorize)
+        await self._parts.http.replace_authorize(named)
 
     @_anywhere
     async def disconnect_user(self, id: str) -> None:

@@ -39,8 +39,8 @@ class StoredIds:
         self._blocks = blocks
         self._stored: Naming | None = None
 
-    async def load(self, authorize: Any) -> None:
-        """Read the record, and `hold` to it. Raises `RpcError` while the store is down."""
+    async def load(self) -> None:
+        """Read the record. Raises `RpcError` while the store is down."""
         fields = await self._blocks.read(_KEY)
         self.vaults |= {field.removeprefix(_VAULT) for field in fields if field.startswith(_VAULT)}
         if "naming" in fields:
@@ -49,23 +49,30 @@ class StoredIds:
             except msgspec.DecodeError as error:
                 _log.error("The stored record of users' ids is damaged: %s", error)
                 raise unavailable("The server cannot read how it names its users. Its log has the cause.") from None
-        self.hold(authorize)
-        if self._stored or self._blocks.is_shared:  # Redis also has users' state and tasks.
-            await self.note(authorize)
 
-    def hold(self, authorize: Any) -> None:
-        """Raise ValueError if `authorize` would give users other ids than their records have, unless that is meant."""
+    @property
+    def has_records(self) -> bool:
+        """Whether anything may be stored under users' ids. Redis also has their state and tasks."""
+        return self._stored is not None or self._blocks.is_shared
+
+    def hold(self, authorize: Any) -> Any:
+        """Return `authorize` as it has to name users, so that those who have got a prefix for a namesake keep it.
+
+        Raises ValueError if it would give users other ids than their records have, unless that is meant.
+        """
         if (was := self._stored) and (ways := _as_ways(authorize)):
             now = _naming_of(ways)
             if now.bare == was.bare:
                 ways.reserved = frozenset(was.reserved)
-            elif not ways.is_chosen and (was.bare in now.prefixed or now.bare in was.prefixed):
+                return ways if ways.reserved else authorize
+            if not ways.is_chosen and (was.bare in now.prefixed or now.bare in was.prefixed):
                 first = f"the way {was.bare!r}" if was.bare in now.prefixed else "a function that admits nobody"
                 raise ValueError(
                     "These ways in would give users new ids, without their keys, logins, state and blocks. "
-                    f"In app.yml, add `keepIds: {_KEYS_IN_FILE.get(was.bare, 'function')}` to `auth`. "
-                    f"In Python, put {first} first in `authorize`."
+                    f"In app.yml, add `keepIds: {_key_of(was)}` to `auth`, or `keepIds: {_key_of(now)}` "
+                    f"to accept that. In Python, put {first} first in `authorize`."
                 )
+        return authorize
 
     async def note(self, authorize: Any, vault: str | None = None) -> None:
         """Store the naming, because a record is about to be stored under it, perhaps in the vault of this place."""
@@ -78,6 +85,10 @@ class StoredIds:
                 await self._blocks.store().write(_KEY, fields, FOREVER)
                 self._stored = naming
                 self.vaults |= vaults
+
+
+def _key_of(naming: Naming) -> str:
+    return _KEYS_IN_FILE.get(naming.bare, "function")
 
 
 def _as_ways(authorize: Any) -> SeveralWays | None:

@@ -124,6 +124,11 @@ class Access(Service):
             self._retired.append(old)
             asyncio.get_running_loop().call_later(_RETIRE_AFTER, self._close_oldest)
 
+    def use_naming(self, authorize: Any) -> None:
+        """Ask an `authorize` that has the same ways as the present one, and may give some users other ids."""
+        self.authorize = authorize
+        self._offer_audit()
+
     def _close_oldest(self) -> None:
         if self._retired and (old := self._retired.pop(0)) is not self.authorize:
             spawn(_close(old))

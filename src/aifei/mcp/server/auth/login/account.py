@@ -14,8 +14,10 @@ from ..access import Access
 from ..several import SeveralWays
 from .errors import GrantError
 from .people import People, Visit
+from .personal import PersonalRecords
 from .proxy import OAuthProxy
 from .sign_in import proxy_of
+from .stored_logins import FormerLogins
 from .user_secrets import UserSecrets
 
 _log = logging.getLogger("aifei.mcp")
@@ -45,7 +47,15 @@ class AccountPage:
         self.secrets = UserSecrets(people, self.changed)
         self.logins: Any = None
         self._applications = _Applications(access, self.changed)
-        self.sections: list[Section] = [self.secrets, self._applications]
+        self._people = people
+        self._former = FormerLogins(
+            self._logins_records, lambda: self.logins._urls() if self.logins else (), self.changed
+        )
+        self.sections: list[Section] = [self.secrets, self._former, self._applications]
+
+    def _logins_records(self) -> PersonalRecords:
+        records: PersonalRecords = self.logins._records if self.logins else self._people.records_in(self._people.vault)
+        return records
 
     async def serve(self, visit: Visit) -> Response:
         """Show the page, or carry out one of its forms."""
@@ -65,6 +75,8 @@ class AccountPage:
         await self.changed(user_id, False)
         if logins := self.logins:
             await asyncio.gather(*(logins.logout(name, user_id) for name in logins._upstreams))
+        if logins or self._people.may_have_records:
+            await self._former.end_all(user_id)
 
     async def changed(self, user_id: str, ends_sessions: bool) -> None:
         """Have each worker forget what it knows of a user's credentials, and judge their rights again."""

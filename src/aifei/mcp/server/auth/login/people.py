@@ -115,6 +115,11 @@ class People(Service):
             return proxy.vault
         return self.make_vault(None, None)
 
+    @property
+    def may_have_records(self) -> bool:
+        """Whether `vault` is worth opening. That would make its file and its secret, and needs the `oauth` extra."""
+        return bool(proxy_of(self._access.authorize) or self._noted_vaults())
+
     def make_vault(self, secret: str | bytes | None, store: str | os.PathLike[str] | None) -> Vault:
         """Return a vault of this server. By default its secret is the server's, or else the machine's."""
         place = self.base_url or (self.name if self._settings().get("redis") else f"{self.name} {self.folder}")

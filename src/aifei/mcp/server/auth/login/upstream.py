@@ -7,7 +7,7 @@ import re
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypedDict, Unpack
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -35,14 +35,13 @@ from ...user_login import UserLogin
 from .browser import STEP_TTL, Browsers, as_grant_errors, for_people
 from .errors import GrantError
 from .people import Visit
-from .personal import PersonalRecords
 from .proxy import OAuthProxy
 from .sign_in import SignIn, Visitor, proxy_of
+from .stored_logins import UserStore
 from .vault import Vault
 from .waiting import is_call_of, send_to_page, user_id_of
 
 _log = logging.getLogger("aifei.mcp")
-_LOGIN_TTL = 90 * 86400
 _RECHECK = 5  # For so many seconds a worker may miss that the user has logged out on another.
 _MOST_TABS = 8  # So many logins of one user to one upstream can be under way.
 _MOST_USERS = 10_000
@@ -60,27 +59,6 @@ class UpstreamOptions(TypedDict, total=False):
     dpop: bool
     client_metadata_url: str | None
     client_name: str
-
-
-class _UserStore(TokenStore):
-    """One user's logins in the vault."""
-
-    def __init__(self, vault: PersonalRecords, user_id: str) -> None:
-        self._vault, self._user_id = vault, user_id
-
-    async def get(self, url: str) -> dict[str, Any] | None:
-        return await self._vault.get(("upstream", self._user_id, url), dict[str, Any])
-
-    async def set(self, url: str, record: dict[str, Any]) -> None:
-        await self._vault.put(("upstream", self._user_id, url), record, _LOGIN_TTL)
-
-    async def delete(self, url: str) -> bool:
-        existed = await self.get(url) is not None
-        await self._vault.delete(("upstream", self._user_id, url))
-        return existed
-
-    def lock(self, url: str) -> AbstractAsyncContextManager[None]:
-        return self._vault.locked(("upstream", self._user_id, url))
 
 
 class _UserAuth(PersonAuth):
@@ -202,6 +180,7 @@ class UpstreamLogins:
             self._vault = self._people.make_vault(secret, store)
         self._vault.use_redis(server.deployment.get("redis"))
         parts.add_service(self._vault)
+        self._records = self._people.records_in(self._vault)
         self._account = parts.for_people.account
         self._account.logins = self
         self._account.sections.insert(1, _LoginsSection(self))
@@ -233,9 +212,7 @@ class UpstreamLogins:
             raise ValueError("A client secret needs its `issuer`, the only one that it is sent to.")
         given["scopes"] = scope_list(given.get("scopes", ()))
         # This object is made only to check the options now, and not at a user's first call.
-        _UserAuth(
-            _UserStore(self._people.records_in(self._vault), ""), secure_setting(url), given, lambda _: ValueError()
-        )
+        _UserAuth(UserStore(self._records, ""), secure_setting(url), given, lambda _: ValueError())
         self._upstreams[name], self._scopes[name] = (url, given), set(tool_scopes)
         for key in [key for key in self._auths if key[0] == name]:
             del self._auths[key]
@@ -291,12 +268,14 @@ class UpstreamLogins:
         key = name, user_id
         if key not in self._auths:
             needs = functools.partial(self._visit_required, name, user_id)
-            self._auths[key] = _UserAuth(
-                _UserStore(self._people.records_in(self._vault), user_id), *self._upstreams[name], needs
-            )
+            self._auths[key] = _UserAuth(UserStore(self._records, user_id, name), *self._upstreams[name], needs)
             catalog = self._server._parts.catalog
             self._auths[key]._flows = lambda: [flow for it in catalog.all_sources for flow in it.login_flows(name)]
         return self._auths[key]
+
+    def _urls(self) -> set[str]:
+        """Return the URLs under which logins to the present upstreams are stored."""
+        return {canonical(url) for url, _ in self._upstreams.values()}
 
     def _stop_offering(self, name: str) -> None:
         """Offer no new login to an upstream at the account page. Those who have one can still end it."""
