@@ -1,6 +1,7 @@
 """A rule that is taken out of `allow` ends the access that it gave, without waiting for a refresh."""
 
 from aifei.mcp import Client, Context
+from tests.oauth.site import Browser
 
 DOMAIN, PERSON = "domain:acme.example", "user:ada@acme.example"
 
@@ -37,3 +38,13 @@ async def test_a_token_loses_the_scopes_that_its_rules_have_lost(new_site):
     assert await scopes() == "pay read"
     await site.start(allow={DOMAIN: ["read", "fire"]})
     assert await scopes() == "read"
+
+
+async def test_a_browser_that_is_signed_in_loses_what_its_rules_have_lost(new_site):
+    site, browser = await new_site(allow={DOMAIN: [], PERSON: ["aifei:admin"]}), Browser()
+    assert (await browser.open(f"{site.base}/admin")).status == 200
+    await site.start(allow=[DOMAIN])
+    assert (await browser.open(f"{site.base}/admin")).status == 403
+    assert (await browser.open(f"{site.base}/account")).status == 200
+    await site.start(allow=["user:bob@acme.example"])
+    assert "is not allowed" in (await browser.open(f"{site.base}/account")).page

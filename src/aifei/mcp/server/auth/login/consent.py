@@ -114,8 +114,11 @@ class Consent:
         Raises `GrantError` if the browser is back from a visit that failed.
         """
         self._browsers.outcome(request)
-        known = self._browsers.recall(request, "user", tuple[str, frozenset[str], str])
-        return (User(known[0], known[1]), known[2]) if known else None
+        if not (known := self._browsers.recall(request, "user", tuple[str, list[str], str, list[str]])):
+            return None
+        id, scopes, name, admitted_by = known
+        remaining = self._rules.remaining(scopes, admitted_by)
+        return None if remaining is None else (User(id, frozenset(remaining)), name)
 
     def sign_out(self) -> Header:
         """Return the header after which `signed_in` knows nobody in a browser."""
@@ -142,7 +145,8 @@ class Consent:
                 if isinstance(purpose, str):
                     user = await self._rules.require(account)
                     self.audit("login", user, name_of(account))
-                    return redirect(purpose, spent, browsers.remember("user", (user.id, user.scopes, name_of(account))))
+                    known = user.id, user.scopes, name_of(account), self._rules.fitting(account)
+                    return redirect(purpose, spent, browsers.remember("user", known))
                 code, user = await self._grants.begin(purpose, login, account, memory)
                 self.audit("login", user, name_of(account), redirect_uri=purpose.redirect_uri.partition("?")[0][:200])
                 outcome = {"code": code}

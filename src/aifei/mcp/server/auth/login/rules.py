@@ -118,6 +118,13 @@ class AdmissionRules:
             if any(self._fold(kind, given) == value for given in _VALUES[kind](account))
         )
 
+    def remaining(self, scopes: Iterable[str], admitted_by: Collection[str]) -> tuple[str, ...] | None:
+        """Return those of a person's scopes that the rules which admitted them still give, or None if all are gone."""
+        if self._function or not admitted_by:  # Only asking the provider again can tell.
+            return tuple(scopes)
+        given = self.scopes_under(admitted_by)
+        return None if given is None else tuple(scope for scope in scopes if scope in given)
+
     def scopes_under(self, rules: Collection[str]) -> tuple[str, ...] | None:
         """Return the scopes of a person whom these rules fit, or None if `allow` has none of them."""
         matched = [granted for kind, value, granted in self._rules if f"{kind}:{value}" in rules]
