@@ -35,6 +35,11 @@ class Secrets(Blanker):
     def __bool__(self) -> bool:
         return bool(self._anchors)
 
+    @property
+    def values(self) -> list[str]:
+        """The values that are blanked now."""
+        return self._values
+
     def add(self, values: Iterable[str]) -> None:
         """Blank these values too. Of those that are added, the ones that were added longest ago are forgotten."""
         given = dict.fromkeys(value for value in values if value and value not in self._first)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from ....concurrency import spawn
 from ....redaction import Secrets, credentials_among, credentials_in_command
@@ -24,6 +24,7 @@ from .shared import SharedHttp
 
 if TYPE_CHECKING:
     from ....web import HttpClient
+    from ..transports.stdio import StdioTransport
 
 
 class Connections:
@@ -217,7 +218,9 @@ class Connections:
             if hasattr(transport, "stderr_report"):
                 starting.method = f"Starting {transport}"
                 starting.detail = lambda: transport.stderr_report
-            return Session(StreamLink(transport, limit, self._secrets()), None, *settings)
+            if (secrets := self._secrets()) and isinstance(self._target, Child):
+                cast("StdioTransport", transport).hide(secrets.values)
+            return Session(StreamLink(transport, limit, secrets), None, *settings)
         from ..transports.http import HttpLink
         from ..transports.peer import HttpPeer
         from ..transports.sse import SseLink

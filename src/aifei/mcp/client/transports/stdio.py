@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import signal
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from typing import Any
 
 from ....concurrency import settle
@@ -26,6 +26,7 @@ INHERITED = (
 
 _log = logging.getLogger("aifei.mcp.stderr")
 _REPORTED = 2000  # So many bytes of stderr go into an error.
+_SECRET_LINE = 16  # A shorter line of a key's file is likely to be punctuation.
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy", "node_use_env_proxy")
 
 
@@ -68,6 +69,7 @@ class StdioTransport(asyncio.SubprocessProtocol):
         long_values = {it for it in secrets if len(it) >= SHORTEST} | {it for it in env.values() if len(it) >= 8}
         self._secrets = sorted(long_values, key=len, reverse=True)
         self._longest_secret = max((len(os.fsencode(value)) for value in self._secrets), default=0)
+        self._hidden = Secrets()  # What not even `on_stderr` gets.
         self._open_pipes = {1, 2}
         self._has_spoken = False
         self._process: asyncio.SubprocessTransport | None = None
@@ -78,6 +80,11 @@ class StdioTransport(asyncio.SubprocessProtocol):
         shown = arguments[: 2 if arguments[:1] in (["-y"], ["-m"]) else 1]
         shown = shown if all(re.fullmatch(r"[\w@./\\:-]+", word) and "://" not in word for word in shown) else []
         return f"`{' '.join([program, *shown])}{' …' if len(shown) < len(arguments) else ''}`"
+
+    def hide(self, credentials: Collection[str]) -> None:
+        """Blank these values in all of stderr. That comes line by line, so each long line of a value is blanked too."""
+        lines = {line.strip() for it in credentials for line in it.splitlines() if len(line) >= _SECRET_LINE}
+        self._hidden = Secrets({*credentials, *lines})
 
     async def open(self, receive: Callable[[bytes], None], lost: Callable[[TransportError], None]) -> None:
         """Connect, and from then on pass each message to `receive`. Raises `TransportError`."""
@@ -139,7 +146,7 @@ class StdioTransport(asyncio.SubprocessProtocol):
             try:
                 if line:
                     text = line.decode(errors="replace").rstrip("\r") + "…" * (type(line) is Oversized)
-                    contextvars.Context().run(self._on_stderr, self._label + text)
+                    contextvars.Context().run(self._on_stderr, self._label + self._hidden.in_text(text))
             except Exception:
                 _log.exception("on_stderr failed")
 
@@ -172,7 +179,7 @@ class StdioTransport(asyncio.SubprocessProtocol):
     def _masked(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, "***")
-        return self._credentials.in_text(text)
+        return self._hidden.in_text(self._credentials.in_text(text))
 
     @property
     def stderr_report(self) -> str:
