@@ -1,6 +1,5 @@
 """The layers of a configuration, the last winning: included files, the file, its profile, variables."""
 
-import contextlib
 import functools
 import logging
 import os
@@ -26,7 +25,7 @@ class Loaded(NamedTuple):
     config: Config
     files: list[Path]  # These are the file, its profile if it has one, and those that it includes.
     is_bare: bool  # The file is only a list of servers, with no section of ours.
-    # Reads the files again, with their content in this reading in place of those that are broken now.
+    # Reads the files again, with what this reading has in place of each part that is broken now.
     read_what_works: "Callable[[], Loaded] | None" = None
 
 
@@ -75,10 +74,9 @@ def load_config(
 
 
 def _read_what_works(load: Callable[[Mapping[Path, Any]], Loaded], earlier: Mapping[Path, Any]) -> Loaded:
-    for path, document in earlier.items():
-        with contextlib.suppress(ConfigError):
-            return load({path: document})
-    return load(earlier)
+    from aifei.app.salvaging import salvaged
+
+    return load(salvaged(earlier, load))
 
 
 def _servers(tree: Map) -> dict[str, Any]:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _POLL = 0.25
 _RETRY = 2.0
 _KEPT = "The last good configuration is still being served."
+_NARROWED = "Of the changes that could be read, only restrictions hold."
 
 Note = Callable[[str, str, str], None]
 """Shows the operator a text, under a label in a colour."""
@@ -68,7 +69,7 @@ class Reloader:
                 known = isinstance(error, ConfigError | ImportError)
                 cause = str(error) if known else traceback.format_exc().rstrip()
                 if asked or cause != failure:
-                    self._note(f"{cause}\n{_KEPT}", "not reloaded", "red")
+                    self._note(f"{cause}\n{_KEPT} {_NARROWED}", "not reloaded", "red")
                 failure = cause
             else:
                 failure = None
