@@ -46,7 +46,7 @@ async def test_delete_ends_the_session_with_its_stream_and_calls(old):
     assert (await old.http(2, "DELETE")).status == 200
     assert [(await old.send(worker, "ping")).status for worker in range(3)] == [404] * 3
     assert await stream.next() is None
-    assert (await running.error())["message"] == "The session has ended."
+    assert (await running.error())["message"].startswith("The session has ended. (call id ")
 
 
 async def test_a_session_hears_only_of_what_it_subscribes_to(old):

@@ -20,6 +20,7 @@ from aifei.cli.session import run, verbose_option
 from aifei.cli.targets import Target, import_server, overrides_of, resolve, timeout_option
 from aifei.cli.terminal import Misuse, Unreachable, note
 from aifei.mcp import McpError, ToolError, User
+from aifei.mcp.protocol.reasons import Reason, reason_of
 from aifei.mcp.server.core.exchange import CallState, Exchange
 from aifei.mcp.server.core.session import NoChannel
 from aifei.mcp.server.gateway.offer import definitions_in
@@ -155,6 +156,11 @@ async def _all_locked(
     outcomes = await asyncio.gather(*(_locked(*it) for it in wanted.values()), return_exceptions=True)
     found = {}
     for name, outcome in zip(wanted, outcomes, strict=True):
+        if isinstance(outcome, ToolError) and reason_of(outcome) is Reason.CREDENTIAL_NEEDED:
+            raise Unreachable(
+                f"{name} has a credential for each user, and none of those asked has one. Give a named user theirs "
+                f"(a key is entered at /account of the running gateway), or use --skip {name}. The cause: {outcome}"
+            )
         if isinstance(outcome, McpError | ToolError):
             raise Unreachable(f"{name}: {outcome}")
         if isinstance(outcome, BaseException):

@@ -51,6 +51,10 @@ class Outcomes:
             except asyncio.CancelledError:
                 replayed = (call := exchange.state.call) and call.replay and exchange.state.asked
                 outcome = "input_required" if replayed else "cancelled"
+                if is_call and not replayed and (ended := exchange.state.error):  # The server has ended it.
+                    reason = _REASON_OF_CODE.get(ended.code)
+                    if not exchange.nested:
+                        exchange.state.error = identified(ended, exchange.state)
                 raise
             except Exception as error:
                 if isinstance(error, RpcError) and (error.code == FORBIDDEN or not record.ran):
