@@ -21,7 +21,7 @@ from .context import (
     get_http_request,
 )
 from .errors import MCPError, McpError, PromptError, ResourceError, ToolError, instead_of
-from .highlevel import FastMCP, MCPServer, SdkFastMCP
+from .highlevel import FastMCP, FastMCP2, MCPServer, SdkFastMCP
 from .hooks import InitializationOptions, NotificationOptions, stdio_server
 from .hosting import create_sse_app, settings
 from .logs import configure_logging, get_logger
@@ -91,6 +91,7 @@ __all__ = [
     "EmptyResult",
     "ErrorData",
     "FastMCP",
+    "FastMCP2",
     "GetPromptResult",
     "HandlerResult",
     "Icon",

@@ -1,9 +1,11 @@
 """The old libraries' `Context`, and their functions that find the running call."""
 
+import base64
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator, Mapping
+import inspect
+from collections.abc import Coroutine, Iterator, Mapping
 from typing import Any, Self
 
 from ..concurrency import must_be_awaited
@@ -12,6 +14,7 @@ from ..mcp.server.context import Context as NativeContext
 from ..mcp.server.context import exchange_of_context
 from ..mcp.server.core.identity import Request
 from .auth import AccessToken, bearer_token
+from .client import Client, Items
 from .models import Model, native, plain
 
 _current: contextvars.ContextVar["Context"] = contextvars.ContextVar("aifei.compat")
@@ -77,6 +80,7 @@ class Context(AnyTypeArguments):
         is_same_call = outer and exchange_of_context(outer.native).state is exchange_of_context(call).state
         # This and `_make_state_key` have FastMCP's names, since it has no public way to read only a request's values.
         self._request_state: dict[str, Any] = outer._request_state if outer and is_same_call else {}
+        self._state_reads: list[Coroutine[Any, Any, Any]] = []
 
     @property
     def request_context(self) -> Self:
@@ -176,17 +180,52 @@ class Context(AnyTypeArguments):
         """Return the folders that the client lets this server work in."""
         return [Model(**{"name": None} | plain(root)) for root in await self.native.roots()]
 
+    async def read_resource(self, uri: Any) -> Items:
+        """Read one of the server's resources as this user. Each of its `contents` has a `content` and a `mime_type`."""
+        async with Client(self.fastmcp, user=self.native.user) as client:
+            parts = await client.read_resource(uri)
+        for part in parts:
+            part.content = part.text if hasattr(part, "text") else base64.b64decode(part.blob)
+        return parts
+
     def _make_state_key(self, key: str) -> str:
         return f"{self.session_id or ''}/{key}"
 
     @must_be_awaited
-    async def get_state(self, key: str) -> Any:
-        """Return a value that `set_state` has kept, or None."""
+    def get_state(self, key: str) -> Any:
+        """Return a value that `set_state` has kept, or None. It is awaited, except on a `FastMCP2`."""
+        if not self._awaits_state:
+            return self._request_state.get(self._make_state_key(key))
+        self._state_reads.append(read := self._read_state(key))
+        return read
+
+    def set_state(self, key: str, value: Any, *, serializable: bool = True) -> Any:
+        """Keep a value for this user's session. One that is not `serializable` lasts for this request.
+
+        It is awaited, except on a `FastMCP2`, where every value lasts for this request.
+        """
+        if self._awaits_state:
+            return self._write_state(key, value, serializable)
+        self._request_state[self._make_state_key(key)] = value
+        return None
+
+    @property
+    def _awaits_state(self) -> bool:
+        return getattr(self.fastmcp, "_awaits_state", True)
+
+    def _refuse_unawaited_state(self) -> None:
+        """Raise TypeError if code has taken a coroutine for a value, since `is None` would let anyone pass a guard."""
+        reads, self._state_reads = self._state_reads, []
+        if unawaited := [read for read in reads if inspect.getcoroutinestate(read) == inspect.CORO_CREATED]:
+            for read in unawaited:
+                read.close()
+            raise TypeError("ctx.get_state() was not awaited. For FastMCP 2, import FastMCP2 as FastMCP.")
+
+    async def _read_state(self, key: str) -> Any:
         key = self._make_state_key(key)
         return self._request_state[key] if key in self._request_state else await self.native.state.get(key)
 
-    async def set_state(self, key: str, value: Any, *, serializable: bool = True) -> None:
-        """Keep a value for this user's session. One that is not `serializable` lasts for this request."""
+    async def _write_state(self, key: str, value: Any, serializable: bool) -> None:
         key = self._make_state_key(key)
         if serializable:
             self._request_state.pop(key, None)
@@ -210,6 +249,11 @@ def as_current(ctx: Context) -> Iterator[Context]:
     token = _current.set(ctx)
     try:
         yield ctx
+    except Exception:
+        ctx._refuse_unawaited_state()  # That would be the cause.
+        raise
+    else:
+        ctx._refuse_unawaited_state()
     finally:
         _current.reset(token)
 

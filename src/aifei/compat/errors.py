@@ -57,7 +57,7 @@ _INSTEAD = {
 def instead_of(name: str) -> str:
     """Return what to write in place of a name or an option of the old libraries."""
     advice = (text for pattern, text in _INSTEAD.items() if re.search(pattern, name, re.IGNORECASE))
-    return next(advice, "Use what aifei.mcp has for it, which docs/migrating.md lists.")
+    return next(advice, "See docs/migrating.md, or docs/server.md for what aifei.mcp has.")
 
 
 def refuse_others(where: str, options: Mapping[str, Any], harmless: Collection[str] = ()) -> None:

@@ -22,7 +22,7 @@ from .entries import OnTheLoop, PortedEntry, PortedPrompt, PortedResource, Porte
 from .errors import instead_of, refuse_others
 from .hooks import LowLevelView
 from .hosting import HARMLESS, SETTINGS, Hosted
-from .middleware import MiddlewareList
+from .middleware import MiddlewareList, with_tags
 from .results import Dialect
 
 _NO = ("", "0", "false", "f", "no", "n", "off")
@@ -202,6 +202,12 @@ class DecoratedServer(Hosted, AnyTypeArguments):
         """Do as `mount` does. Unlike in FastMCP, the other server's middleware and lifespan run."""
         self.mount(server, prefix)
 
+    async def get_tool(self, name: str) -> models.Tool | None:
+        """Return a tool with its `tags`, whoever may see it, or None if there is none of that name."""
+        await self._parts.catalog.wait("tools", name)
+        found = items_of("tools", models.Tool, [self.tools[name]] if name in self.tools else [])
+        return next(iter(with_tags(self, types.TOOLS, found)), None)
+
     async def get_tools(self) -> dict[str, models.Tool]:
         """Return the tools by name, whoever may see them."""
         return {tool.name: tool for tool in await self.list_tools()}
@@ -209,7 +215,7 @@ class DecoratedServer(Hosted, AnyTypeArguments):
     async def list_tools(self) -> Items:
         """Return the tools, whoever may see them."""
         await self.wait_for_upstreams()
-        return items_of("tools", models.Tool, list(self.tools.values()))
+        return Items("tools", with_tags(self, types.TOOLS, items_of("tools", models.Tool, list(self.tools.values()))))
 
     async def list_prompts(self) -> Items:
         """Return the prompts, whoever may see them."""
@@ -237,6 +243,12 @@ class FastMCP(DecoratedServer):
 
     def _make_threads(self) -> Threads:
         return Threads(1, lends_places=False)
+
+
+class FastMCP2(FastMCP):
+    """The server of FastMCP 2, whose `ctx.get_state` and `ctx.set_state` are not awaited. Values last one request."""
+
+    _awaits_state = False
 
 
 class MCPServer(DecoratedServer):

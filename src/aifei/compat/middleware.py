@@ -23,7 +23,7 @@ _HOOKS = {
     "prompts/list": "on_list_prompts",
 }
 _LISTED = {
-    listing.method: (listing.key, kind)
+    listing.method: (listing.key, kind, listing)
     for listing, kind in zip(
         types.LISTINGS, (models.Tool, models.Resource, models.ResourceTemplate, models.Prompt), strict=True
     )
@@ -68,6 +68,17 @@ def _run_hook(hook: Callable[..., Any], call_next: Any, context: MiddlewareConte
     return hook(context, call_next)
 
 
+def with_tags(server: Server, listing: types.Listing, items: Iterable[Any]) -> list[Any]:
+    """Return listed models with the `tags` of their entries, which the protocol does not carry."""
+    catalog, tagged = server._parts.catalog, list(items)
+    for item in tagged:
+        name = getattr(item, "uri", None) or getattr(item, "uriTemplate", None) or item.name
+        source = catalog.owner(listing.capability, name)
+        entry = source and catalog.overridden(source.table(listing.capability).entries[name])
+        item.tags = set(entry.tags if entry else ())
+    return tagged
+
+
 class MiddlewareList:
     """A server's `middleware`. It can only grow, since what is added takes effect at once."""
 
@@ -91,13 +102,15 @@ class MiddlewareList:
             self.append(each)
 
     async def _run(self, middleware: Any, call: NativeContext, rest: Any) -> dict[str, Any]:
-        listed, whole = _LISTED.get(call.method), {}
+        listed = _LISTED.get(call.method)
+        whole: dict[str, Any] = {}
 
         async def call_next(context: MiddlewareContext) -> Any:
+            ctx._refuse_unawaited_state()
             call.params = context.message.model_dump()
             whole.update(await rest(call))
             if listed:
-                return [listed[1].model_validate(item) for item in whole[listed[0]]]
+                return with_tags(self._server, listed[2], map(listed[1].model_validate, whole[listed[0]]))
             return models.ToolResult.model_validate(whole) if call.method == "tools/call" else whole
 
         kind = models.CallToolRequestParams if call.method == "tools/call" else models.Model

@@ -91,7 +91,20 @@ class ToolAnnotations(Model):
     _optional = "title readOnlyHint destructiveHint idempotentHint openWorldHint"
 
 
-class FromFunction(Model):
+class Listed(Model):
+    """What a server lists. Code in the server can also read its `tags`, which are not sent."""
+
+    @property
+    def enabled(self) -> bool:
+        """True, since what is listed cannot be disabled."""
+        return True
+
+    def model_dump(self, **options: Any) -> dict[str, Any]:
+        """Return the wire form, whatever the options are."""
+        return {name: value for name, value in super().model_dump().items() if name != "tags"}
+
+
+class FromFunction(Listed):
     """What `add_tool` and `add_prompt` take besides a function."""
 
     @classmethod
@@ -105,14 +118,19 @@ class Tool(FromFunction):
 
     _optional = "title description icons outputSchema annotations"
 
+    @property
+    def parameters(self) -> Any:
+        """FastMCP's name for the input schema."""
+        return self.inputSchema
 
-class Resource(Model):
+
+class Resource(Listed):
     """A resource as it is listed."""
 
     _optional = "title description icons mimeType size annotations"
 
 
-class ResourceTemplate(Model):
+class ResourceTemplate(Listed):
     """A family of resources."""
 
     _optional = Resource._optional
