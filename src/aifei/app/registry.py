@@ -14,7 +14,7 @@ from aifei.app.config import Loaded, load_config
 from aifei.app.parts import Parts
 from aifei.app.route import EntryRoute
 from aifei.app.schema import Config
-from aifei.concurrency import run_blocking, run_on, spawn
+from aifei.concurrency import in_thread, run_blocking, run_on, spawn
 from aifei.documents import ConfigError
 
 if TYPE_CHECKING:  # A command that only calls a tool does not wait for these.
@@ -196,13 +196,13 @@ class App:
             await asyncio.sleep(0.01)
         try:
             try:
-                loaded = await asyncio.to_thread(self._read_again, self._read)
+                loaded = await in_thread(self._read_again, self._read)
             except ConfigError:
                 with contextlib.suppress(ConfigError):
                     if read := self._last_read.read_what_works:
-                        await self._apply_rights(await asyncio.to_thread(self._read_again, read))
+                        await self._apply_rights(await in_thread(self._read_again, read))
                 raise
-            building = asyncio.ensure_future(asyncio.to_thread(self._prepare, loaded))
+            building = asyncio.ensure_future(in_thread(self._prepare, loaded))
             await asyncio.wait([building], timeout=_TO_BUILD)
             if not building.done() or building.exception():
                 await self._apply_rights(loaded)

@@ -2,7 +2,7 @@
 
 from .calling import call, call_in, is_async, must_be_awaited, resolve, runs_on
 from .loops import as_caller, background_loop, caller_loop, is_usable, new_loop, run_blocking, run_on
-from .pool import Threads, ThreadsBusy, threads, waiting
+from .pool import Threads, ThreadsBusy, in_thread, threads, waiting
 from .shares import Account, FairQueue, Shares, current_user, user_of
 from .tasks import backoff, call_on, running_loop, settle, spawn
 from .timer import TICK, CoarseTimer
@@ -23,6 +23,7 @@ __all__ = [
     "call_on",
     "caller_loop",
     "current_user",
+    "in_thread",
     "is_async",
     "is_usable",
     "must_be_awaited",

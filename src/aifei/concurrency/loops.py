@@ -11,6 +11,10 @@ from typing import Any, TypeVar
 from .pool import waiting
 from .tasks import call_on, running_loop, settle
 
+# uvloop needs this module, and a server's thread could not import it once the main thread has returned.
+with contextlib.suppress(RuntimeError):
+    import concurrent.futures.thread  # noqa: F401
+
 T = TypeVar("T")
 Loop = asyncio.AbstractEventLoop
 

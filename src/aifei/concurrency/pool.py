@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import os
 import queue
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -184,6 +185,17 @@ def _after_fork() -> None:
 
 threads = Threads(limit=40)
 """The pool of all plain handlers and tools."""
+
+_own_threads = Threads(limit=8, max_queued=sys.maxsize, by_user=False)
+
+
+async def in_thread(function: Callable[..., T], /, *args: Any) -> T:
+    """Do blocking work of aifei's own in a thread, where users' functions cannot keep it waiting.
+
+    `asyncio.to_thread` would fail in a server that goes on in a thread after the main thread has returned.
+    """
+    return await _own_threads.run(lambda: function(*args))
+
 
 if hasattr(os, "register_at_fork"):  # Threads do not survive a fork.
     os.register_at_fork(after_in_child=_after_fork)

@@ -1,6 +1,5 @@
 """The audit log: one line of JSON for each call and each refusal. A thread writes it, so no call waits for a disk."""
 
-import asyncio
 import atexit
 import datetime
 import logging
@@ -15,6 +14,7 @@ from typing import Any
 
 import msgspec
 
+from ....concurrency import in_thread
 from ....functions import to_json
 from ....wire import blanked
 from ..core.exchange import Exchange, Result
@@ -160,7 +160,7 @@ class Audit(Service):
 
     async def close(self) -> None:
         """Write what is still pending, count what cannot be written as lost, and end the thread."""
-        await asyncio.to_thread(self._finish)
+        await in_thread(self._finish)
 
     def _finish(self) -> None:
         self._closed.set()

@@ -1,12 +1,12 @@
 """The policy that blanks the patterns of `redact` in all that a call sends back."""
 
-import asyncio
 import functools
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import msgspec
 
+from ....concurrency import in_thread
 from ....functions import to_json
 from ...protocol import messages
 from ...protocol.errors import RpcError
@@ -34,7 +34,7 @@ def redacting(common: Collection[str] | None, entry: Entry, rest: Handler) -> Ha
             error.message, error.data = blanker.in_text(body["message"]), blanker.in_value(body.get("data"))
             raise
         data = to_json(result)
-        blanked = await asyncio.to_thread(blanker.in_json, data) if len(data) > _LARGE else blanker.in_json(data)
+        blanked = await in_thread(blanker.in_json, data) if len(data) > _LARGE else blanker.in_json(data)
         if blanked == data:
             return result
         members = messages.members(blanked).items()  # Structured content stays encoded, to keep all its digits.

@@ -1,6 +1,5 @@
 """Expiring records in a file, for a server that has no Redis. The methods are those of `Backend`."""
 
-import asyncio
 import logging
 import sqlite3
 import time
@@ -11,6 +10,7 @@ from typing import TypeVar
 
 import msgspec
 
+from .....concurrency import in_thread
 from ...limits import unavailable
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ class SqliteRecords:
 
     async def _run(self, operation: Callable[[sqlite3.Connection], T], *, changes: bool = True) -> T:
         try:
-            return await asyncio.to_thread(self._transact, operation, changes)
+            return await in_thread(self._transact, operation, changes)
         except (sqlite3.Error, OSError) as error:
             _log.error("Cannot use the logins in %s: %s", self.path, error)
             raise unavailable("The server cannot use its stored logins. Its log has the cause.") from error
