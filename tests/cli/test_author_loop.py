@@ -35,6 +35,13 @@ def test_check_finds_nothing_in_a_good_tool_and_gives_its_size():
     assert report["tools"] == [{"name": "double", "tokens": report["tokens"]}] and 20 < report["tokens"] < 80
 
 
+def test_of_several_servers_a_file_means_the_one_named_server_or_else_mcp():
+    source = "from aifei.compat import FastMCP\npart, mcp = FastMCP('part'), FastMCP('whole')\n"
+    for more, name in (("", "whole"), ("server = FastMCP('usual')", "usual")):
+        Path(f"{name}.py").write_text(source + more)
+        assert aifei("list", f"{name}.py").out.startswith(name)
+
+
 def test_check_finds_what_is_refused_also_in_a_tool_that_needs_a_scope():
     code, _, found = check("""
 def add(name, **schema):

@@ -356,7 +356,8 @@ def _choose(target: Target, names: dict[str, Any]) -> str:
     if not found:
         tips = f'name a function that makes one as {label}:NAME, or run it as a program with "python {label}"'
         raise Misuse(f"{label} holds no aifei.mcp.Server; {tips}")
-    chosen = target.attribute or (next(iter(found)) if len(set(found.values())) == 1 else "server")
+    usual = "mcp" if "mcp" in found and "server" not in found else "server"  # FastMCP's command looks for `mcp`.
+    chosen = target.attribute or (next(iter(found)) if len(set(found.values())) == 1 else usual)
     if chosen not in found:
         raise Misuse(f"name one of its servers as {label}:NAME; {suggest(chosen, found)}")
     return chosen
