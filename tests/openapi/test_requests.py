@@ -205,6 +205,13 @@ async def test_a_whole_body(api, connect, media_type, schema, value, sent, sent_
     assert (api.last.body, api.last.headers["content-type"]) == (sent, sent_as)
 
 
+async def test_an_undeclared_path_variable_takes_text_or_a_number(api, connect):
+    client = await connect(one(path="/x/{id}"))
+    for value in (7, "07"):
+        await client.call_tool("it", {"id": value})
+    assert [seen.target for seen in api.seen] == ["/x/7", "/x/07"]
+
+
 async def test_server_variables_and_an_operations_own_server(api, connect):
     port = api.url.rpartition(":")[2]
     variables = {"port": {"default": "0"}, "stage": {"default": "v1", "enum": ["v1", "v2"]}}

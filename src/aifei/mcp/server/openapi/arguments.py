@@ -124,7 +124,8 @@ class Arguments:
         for name in dict.fromkeys(variables):
             # Google's documents write {+name}, and Amazon's {Key+}, for a value that keeps its slashes.
             bare = name.strip("+*")
-            fields = declared.get(name) or declared.get(bare) or {"in": "path", "schema": {"type": "string"}}
+            undeclared = {"in": "path", "schema": {"type": ["string", "integer"]}}  # Many ids are numbers.
+            fields = declared.get(name) or declared.get(bare) or undeclared
             usable.append(({"allowReserved": True} if bare != name else {}) | fields | {"name": name, "required": True})
         for parameter in given:
             name, place = parameter["name"].lower(), parameter["in"]
