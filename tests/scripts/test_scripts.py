@@ -174,8 +174,8 @@ async def test_questions_are_asked_in_the_middle_and_their_wait_is_not_counted(c
 @pytest.mark.parametrize(
     ("limits", "code", "problem"),
     [
-        ({"script_compute": 0.1}, "while True: pass", "time limit"),
-        ({}, "'x' * 10**9", "MemoryError"),
+        ({"script_compute": 0.1}, "while True: pass", "(Limits.script_compute)"),
+        ({}, "'x' * 10**9", "(Limits.script_memory)"),
         ({"script_timeout": 1}, "await wait()", "script_timeout"),
         ({"script_timeout": 1}, "import time\ntime.sleep(500)", "script_timeout"),
         ({"max_script_calls": 3}, "while True: await get_customer(id=1)", "max_script_calls"),

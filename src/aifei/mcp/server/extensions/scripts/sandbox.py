@@ -18,6 +18,10 @@ LACKS = (
     " functools, hashlib, itertools, json, math, random, re, statistics, time and typing."
 )
 
+_LIMITS = {  # How Monty reports each limit, and our name for it.
+    "TimeoutError: feed time limit": "Limits.script_compute",
+    "MemoryError: memory limit": "Limits.script_memory",
+}
 _MOST_REPORTED = 3000
 _STEPS_OF_A_CALL = 4  # Monty counts each time that it turns to us: for a name, for a call, and for its result.
 _MOST_IDLE_CHECKERS = 2
@@ -138,7 +142,9 @@ def _described(error: monty.MontyError, script: Script, added_lines: int = 0) ->
     if isinstance(error, (monty.MontyRuntimeError, monty.MontySyntaxError)):
         frames = error.traceback()[-3:]
         lines = [f"Line {frame.line - added_lines}: {(frame.source_line or '').strip()[:200]}" for frame in frames]
-        return "\n".join(["The script failed.", *(lines or script.last_line()), _cut(error.display("type-msg"))])
+        problem = _cut(error.display("type-msg"))
+        problem += next((f" ({name})" for start, name in _LIMITS.items() if problem.startswith(start)), "")
+        return "\n".join(["The script failed.", *(lines or script.last_line()), problem])
     return "\n".join([f"The script was ended: {_cut(str(error))}", *script.last_line()])
 
 
