@@ -73,6 +73,13 @@ async def test_tools_that_fill_every_place_leave_one_for_reading(vendor, pinned)
     assert vendor.seen[2].results[-1] == "Matches: 1\n[4000]: ERROR 4000"
 
 
+async def test_an_agent_that_sends_more_than_max_tools_can_read_too(vendor):
+    others = [FunctionTool.from_function(lambda: 1, name=f"other{n}") for n in range(3)]
+    vendor.script(Calls(("log", {})), read(find="error"), "Done")
+    await Agent(vendor.model(max_tools=3), tools=[log, *others], search=False).ask("Why did it fail?")
+    assert vendor.seen[2].results[-1] == "Matches: 1\n[4000]: ERROR 4000"
+
+
 @pytest.mark.parametrize("search", [None, True])
 async def test_reading_never_takes_the_last_place_of_a_real_tool(vendor, search):
     vendor.script(Calls(("log", {})), "Done")

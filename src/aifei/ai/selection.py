@@ -59,9 +59,10 @@ class Selection:
 
     def has_room(self, model: ModelSettings) -> bool:
         """Tell whether a model can take one more tool."""
-        return not model.max_tools or model.max_tools > (
-            _LEAST_IN_SEARCH if self.search_tool else len(self.toolbox.named)
-        )
+        if self.search_tool:
+            return not model.max_tools or model.max_tools > _LEAST_IN_SEARCH
+        # A list that is past the limit is sent all the same, so one more tool cannot be why it is refused.
+        return not model.max_tools or model.max_tools != len(self.toolbox.named)
 
     def is_own(self, tool: object) -> bool:
         """Tell whether a tool is one that the agent has added, to search its tools or to read a kept result."""
