@@ -74,8 +74,12 @@ class Hosting:
             allowed_hosts=[*own.get("allowed_hosts", ()), *self.allow_host],
         )
         if self.workers > 1:
+            from aifei.mcp.server.server import parts_of
+
+            # As the server's `secret` it would encrypt people's keys, which the next run could then not read.
+            parts_of(server).replay.workers_secret = self.secret
             shared = bool(server.deployment.get("redis"))
-            server.configure(secret=own.get("secret") or self.secret, sessions=shared and own.get("sessions", True))
+            server.configure(sessions=shared and own.get("sessions", True))
 
 
 @click.command()

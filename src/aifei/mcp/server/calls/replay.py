@@ -25,10 +25,12 @@ class Replay:
 
     def __init__(self, cluster: Cluster, server_name: str, limits: Limits) -> None:
         self._cluster, self._server_name, self._limits = cluster, server_name, limits
+        self.workers_secret: str | None = None  # That of one run of several workers. Nothing is stored under it.
         self.sign_with(None)
 
     def sign_with(self, secret: str | bytes | None) -> None:
-        """Use a secret that all workers share, or with None a random one."""
+        """Use a secret that all workers share, or with None that of this run, or else a random one."""
+        secret = secret or self.workers_secret
         self.shared = bool(secret)
         self._secret = (secret.encode() if isinstance(secret, str) else secret) or os.urandom(32)
 
