@@ -2,17 +2,20 @@
 
 import asyncio
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import aiohttp
 import pytest
 
 from aifei import App, ConfigError
-from aifei.mcp import Client, McpError, Server, User
+from aifei.mcp import Client, McpError, RpcError, Server, User
 from tests.app.test_revoking import assert_refused
 from tests.app.test_rights import SHOP
 from tests.app.test_team import connect, names
+from tests.cli.test_serve_configuration import on_a_port
 from tests.support import serving, until
 
 GOOD = """\
@@ -128,3 +131,77 @@ def test_lock_says_what_to_do_when_nobody_has_entered_a_key():
     done = subprocess.run([sys.executable, "-m", "aifei", "lock"], capture_output=True, text=True)
     assert done.returncode == 3 and "running gateway" in done.stderr and "--skip git" in done.stderr
     assert not Path("app.lock").exists()
+
+
+CHILD = """
+import asyncio, os
+from aifei.mcp import Context, Server
+server = Server("git")
+server.tool(lambda: os.environ["TOKEN"].upper(), name="token")
+server.tool(lambda: os._exit(1), name="crash")
+@server.tool
+async def wait(ctx: Context) -> None:
+    await ctx.progress(1)
+    await asyncio.Event().wait()
+server.run()
+"""
+
+
+def serve_git_with_keys():
+    servers = {"git": {"command": [sys.executable, "-c", CHILD], "env": {"TOKEN": "${user.secrets.git}"}}}
+    server = {"expose": ["git"], "metrics": True, "auth": {"users": {"ada": {"token": "a", "scopes": "aifei:metrics"}}}}
+    Path("app.yml").write_text(json.dumps({"ai": {"mcp": {"servers": servers, "server": server}}}))
+
+
+def browser():
+    return aiohttp.ClientSession(headers={"Authorization": "Bearer a"}, cookie_jar=aiohttp.CookieJar(unsafe=True))
+
+
+async def on_account_page(url, **form):
+    page = f"{url}/account"
+    async with browser() as session:
+        ticket = re.search(r'name="ticket" value="([^"]+)"', await (await session.get(page)).text())[1]
+        assert (await session.post(page, data={"ticket": ticket, "name": "git", **form})).status == 200
+
+
+async def is_up(url):
+    async with browser() as session:
+        text = await (await session.get(f"{url}/metrics")).text()
+    return bool(float(re.search(r"(?m)^aifei_upstream_up\{.*\} (.*)", text)[1]))
+
+
+async def test_keys_outlast_a_restart_of_several_workers():
+    serve_git_with_keys()
+    async with on_a_port("app.yml", workers=2) as (_, root):
+        await on_account_page(root, do="save-key", value="key-of-ada")
+    async with on_a_port("app.yml", workers=2) as (_, root), connect(root, "a") as ada:
+        assert (await ada.call_tool("git_token")).text == "KEY-OF-ADA"
+
+
+async def test_one_users_key_is_no_outage_and_a_real_ones_end_is_logged(caplog):
+    serve_git_with_keys()
+    async with App.load() as app, serving(app.asgi()) as url, connect(url, "a") as ada:
+        assert await names(ada) == {"git_enter_key"} and "left out" not in caplog.text
+        await on_account_page(url, do="save-key", value="key-of-ada")
+        assert "unavailable" in (await ada.call_tool("git_crash")).text
+        assert not (await ada.call_tool("git_token")).is_error
+        assert caplog.text.count("answers again") == 1
+
+        started = asyncio.Event()
+        call = asyncio.ensure_future(ada.call_tool("git_wait", on_progress=lambda *_: started.set()))
+        await started.wait()
+        await on_account_page(url, do="remove-key")
+        assert "your credential" in (text := (await call).text) and "may have run" in text
+        assert await is_up(url)
+
+
+async def test_a_store_that_is_away_during_a_call_is_not_blamed_on_the_tool():
+    server = Server("s", audit="audit.jsonl")
+
+    @server.tool
+    def work() -> None:
+        raise RpcError(50300, "The server cannot use its Redis.")
+
+    async with server, Client.local(server) as client:
+        assert (await client.call_tool("work")).is_error
+    assert json.loads(Path("audit.jsonl").read_text())["reason"] == "busy"

@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Collection
 
-from ...protocol.errors import FORBIDDEN, INTERNAL_ERROR, NOTHING_RAN, RpcError, ToolError
+from ...protocol.errors import FORBIDDEN, INTERNAL_ERROR, NOTHING_RAN, UNAVAILABLE, RpcError, ToolError
 from ...protocol.reasons import OUTAGE_KEY, OUTAGES, CallError, Reason, reason_of
 from ...protocol.shaping import shape_error
 from ...protocol.types import TextContent
@@ -68,7 +68,9 @@ def explain(
         return error
     if isinstance(error, RpcError) and not error.remote:
         # These codes make a client send the request again, which would run the handler twice.
-        return ToolError(error.message) if record.ran and error.code in NOTHING_RAN else error
+        if record.ran and error.code in NOTHING_RAN:
+            return CallError(error.message, Reason.BUSY if error.code == UNAVAILABLE else Reason.TOOL_ERROR)
+        return error
     is_shown = isinstance(error, shown)
     text = f"{type(error).__name__}: {error}"[:_MOST_SHOWN] if is_shown else f"{what} failed. {_SEE_LOG}"
     if is_shown or running_call_id():  # A call that is recorded gets its id further out.

@@ -328,6 +328,11 @@ class Connection:
                 with contextlib.suppress(McpError):
                     await self.client.unsubscribe(uri)
 
+    @property
+    def is_closed(self) -> bool:
+        """Whether the gateway itself has closed it."""
+        return self._closed
+
     def close_on(self, loop: Loop) -> None:
         """Close it on a loop that the server has left, if that loop ever runs again."""
         self._closed, self.subscribers = True, {}

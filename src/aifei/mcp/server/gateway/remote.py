@@ -112,9 +112,13 @@ class RemoteSource(MountedSource):
 
     def _note_fetch(self, failure: Exception | None) -> None:
         if failure is None:
-            self.health.answered()
+            self._note_answer()
         elif not self._refuses_user(failure):
             self.health.failed(failure)
+
+    def _note_answer(self) -> None:
+        if self.health.answered():
+            logging.getLogger("aifei.mcp.outages").warning("%s answers again.", self.label)
 
     def _note_failed_call(self, error: Exception) -> None:
         """Log why a call got no result. One slow or large answer is no outage, and nor is one user's bad credential."""
@@ -246,7 +250,10 @@ class RemoteSource(MountedSource):
         except (ToolError, RpcError) as error:
             if is_whole and (isinstance(error, _Failure) or exchange.source is not None):
                 raise
-            self.leave_out(exchange, without_link_secrets(str(error)))
+            if isinstance(error, KeyNeeded):  # Most users lack some key, so that is no news for the log.
+                exchange.record.incomplete = True
+            else:
+                self.leave_out(exchange, without_link_secrets(str(error)))
             return self._tools_without_key(exchange) if kind == "tools" and isinstance(error, KeyNeeded) else Table()
 
     def _tools_without_key(self, exchange: Exchange) -> Table:
@@ -346,7 +353,8 @@ class RemoteSource(MountedSource):
                     params = {name: value for name, value in params.items() if name != "context"}
             sent = True
             reply = await connection.client.relay(exchange.method, params, call, patience)
-            self.health.answered()
+            if not self.health.is_up:
+                self._note_answer()
             return on_one_line(reply)
         except RpcError:
             raise
@@ -355,6 +363,10 @@ class RemoteSource(MountedSource):
             if isinstance(error, errors.NoLongerStateless) and not may_have_run and not connection.stateless:
                 # Now the caller gets their own session.
                 return await self.send_here(params, exchange, open_reporter, patience)
+            if connection.is_closed and connection is not self._isolation.common:  # That is no fault of the upstream.
+                text = f"{self.label} was disconnected, because your credential, your access or your session has ended."
+                ran = "may have run" if may_have_run else "did not run"
+                raise CallError(f"{text} The call {ran}.", Reason.FORBIDDEN) from None
             self._note_failed_call(error)
             raise self._explain(error, may_have_run=may_have_run) from None
         finally:

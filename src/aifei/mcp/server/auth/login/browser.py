@@ -48,15 +48,15 @@ def as_grant_errors() -> Iterator[None]:
         raise GrantError("server_error", "The server failed during the login. Its log has the cause.") from None
 
 
-def for_people(endpoint: Endpoint) -> Endpoint:
-    """Make an endpoint show its refusals as pages."""
+def for_people(endpoint: Endpoint, title: str = FAILED) -> Endpoint:
+    """Make an endpoint show its refusals as pages with this title."""
 
     async def show(request: RouteRequest) -> Response:
         try:
             with as_grant_errors():
                 return await endpoint(request)
         except GrantError as error:
-            return notice(FAILED, str(error), 400 if error.status == 401 else error.status)
+            return notice(title, str(error), 400 if error.status == 401 else error.status)
 
     return show
 

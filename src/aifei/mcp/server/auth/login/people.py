@@ -168,7 +168,7 @@ class People(Service):
         ]
 
     def _endpoint(self, path: str) -> Callable[[RouteRequest], Awaitable[Response]]:
-        return for_people(functools.partial(self._serve, path))
+        return for_people(functools.partial(self._serve, path), "This page cannot be shown now")
 
     async def _serve(self, path: str, request: RouteRequest) -> Response:
         root = self.root(request)
