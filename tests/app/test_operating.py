@@ -16,6 +16,7 @@ from tests.app.test_revoking import assert_refused
 from tests.app.test_rights import SHOP
 from tests.app.test_team import connect, names
 from tests.cli.test_serve_configuration import on_a_port
+from tests.oauth.conftest import redis  # noqa: F401
 from tests.support import serving, until
 
 GOOD = """\
@@ -147,9 +148,10 @@ server.run()
 """
 
 
-def serve_git_with_keys():
+def serve_git_with_keys(**more):
     servers = {"git": {"command": [sys.executable, "-c", CHILD], "env": {"TOKEN": "${user.secrets.git}"}}}
     server = {"expose": ["git"], "metrics": True, "auth": {"users": {"ada": {"token": "a", "scopes": "aifei:metrics"}}}}
+    server |= more
     Path("app.yml").write_text(json.dumps({"ai": {"mcp": {"servers": servers, "server": server}}}))
 
 
@@ -205,3 +207,21 @@ async def test_a_store_that_is_away_during_a_call_is_not_blamed_on_the_tool():
     async with server, Client.local(server) as client:
         assert (await client.call_tool("work")).is_error
     assert json.loads(Path("audit.jsonl").read_text())["reason"] == "busy"
+
+
+@pytest.mark.parametrize("more", [{}, {"baseUrl": "http://127.0.0.1"}])
+async def test_keys_and_blocks_carry_over_when_redis_is_added(redis, more):  # noqa: F811
+    serve_git_with_keys()
+    async with App.load() as app, serving(app.asgi()) as url:
+        await on_account_page(url, do="save-key", value="key-of-ada")
+        await app.server.block_user("ada")
+    serve_git_with_keys(redis=redis, **more)
+    async with App.load() as app, serving(app.asgi()) as url:
+        with pytest.raises(McpError, match="blocked"):
+            await connect(url, "a").list_tools()
+        await app.server.unblock_user("ada")
+    async with App.load() as app, serving(app.asgi()) as url, connect(url, "a") as ada:
+        assert (await ada.call_tool("git_token")).text == "KEY-OF-ADA"
+        if not more:  # The page's forms are for the base URL.
+            await on_account_page(url, do="remove-key")
+            assert "enter their key" in (await ada.call_tool("git_token")).text

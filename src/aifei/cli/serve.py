@@ -229,7 +229,7 @@ def _prepare(target: Target, hosting: Hosting, *, serves_here: bool, warn: bool 
             raise Misuse("legacy SSE on several workers needs --redis")
         if warn:
             lost = "tasks, ctx.state, change notifications, and questions other than those of replay=True tools"
-            apart = "Each worker also counts calls against any rate limit by itself"
+            apart = "Each worker also keeps its own rate counts, approvals and /admin"
             note(f"several workers without --redis turn off {lost}. {apart}", "warning", "yellow")
     paths = {"path": hosting.path or own.base_path, "sse_path": sse_path, "message_path": own.message_path}
     return partial(server.run_http, **paths, tls=hosting.tls)  # type: ignore[arg-type]

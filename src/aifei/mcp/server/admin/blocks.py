@@ -39,6 +39,14 @@ class Decision(msgspec.Struct, frozen=True):
     by: str | None = None
 
 
+def _decoded(fields: dict[str, bytes]) -> dict[str, Decision]:
+    try:
+        return {id: msgspec.json.decode(value, type=Decision) for id, value in fields.items()}
+    except msgspec.DecodeError as error:
+        _log.error("The stored list of blocked users is damaged: %s", error)
+        raise unavailable("The server cannot read its list of blocked users. Its log has the cause.") from None
+
+
 def default_file(name: str, folder: Path) -> Path:
     """Return the file for the blocks of the server that has this name in this folder."""
     import click
@@ -72,6 +80,14 @@ class Blocks(Service):
         """Return the fields of a record in the store. Until something is stored, there is no file."""
         return await self.store().read(key) if self.is_shared or os.path.exists(self._file) else {}
 
+    async def read_former_file(self, key: str) -> dict[str, bytes]:
+        """Return the fields of a record that the server stored before it had Redis."""
+        if not (self.is_shared and os.path.exists(self._file)):
+            return {}
+        from ..auth.login.sqlite import SqliteRecords
+
+        return await SqliteRecords(self._file).read(key)
+
     def store(self) -> "Backend | SqliteRecords":
         """Return where the blocks are stored."""
         if self._cluster.shared:
@@ -91,6 +107,8 @@ class Blocks(Service):
 
     async def refresh(self) -> None:
         """Read the list now. Of two decisions about a user the later counts, and a store that lost it gets it back."""
+        if not self.is_current:  # Adding Redis must not lift a block.
+            self._decisions = _decoded(await self.read_former_file(_KEY)) | self._decisions
         stored = await self._read()
         newer = {id: it for id, it in stored.items() if id not in self._decisions or it.time > self._decisions[id].time}
         self._decisions |= newer
@@ -113,12 +131,7 @@ class Blocks(Service):
         await self._write({user: Decision(blocked, time, by)})
 
     async def _read(self) -> dict[str, Decision]:
-        fields = await self.read(_KEY)
-        try:
-            return {id: msgspec.json.decode(value, type=Decision) for id, value in fields.items()}
-        except msgspec.DecodeError as error:
-            _log.error("The stored list of blocked users is damaged: %s", error)
-            raise unavailable("The server cannot read its list of blocked users. Its log has the cause.") from None
+        return _decoded(await self.read(_KEY))
 
     async def _write(self, decisions: dict[str, Decision]) -> None:
         await self.store().write(_KEY, {id: msgspec.json.encode(it) for id, it in decisions.items()}, FOREVER)

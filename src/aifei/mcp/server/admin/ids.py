@@ -42,6 +42,8 @@ class StoredIds:
     async def load(self) -> None:
         """Read the record. Raises `RpcError` while the store is down."""
         fields = await self._blocks.read(_KEY)
+        if "naming" not in fields and (fields := await self._blocks.read_former_file(_KEY)):
+            await self._blocks.store().write(_KEY, fields, FOREVER)
         self.vaults |= {field.removeprefix(_VAULT) for field in fields if field.startswith(_VAULT)}
         if "naming" in fields:
             try:

@@ -140,11 +140,12 @@ class People(Service):
         return vault
 
     def records_in(self, vault: Vault) -> PersonalRecords:
-        """Return people's records in a vault, with those that the server stored before it had a login or a base URL."""
+        """Return people's records in a vault, with those stored before the server had a login, a base URL or Redis."""
 
         def earlier() -> list[Vault]:
             others = (self.own_vault(place) for place in sorted(self._noted_vaults()))
-            return [other for other in others if not other.is_same_as(vault)]
+            found = [other for other in others if not other.is_same_as(vault)]
+            return found + [former for it in (vault, *found) if (former := it.before_redis)]
 
         place = vault.place if vault in self._own_vaults.values() else None
         return PersonalRecords(vault, earlier, lambda: self._note_vault(place))

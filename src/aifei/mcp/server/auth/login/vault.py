@@ -1,6 +1,8 @@
 """Encrypted values: those that a client or a browser holds for us, and those that we store."""
 
 import asyncio
+import copy
+import functools
 import hashlib
 import hmac
 import os
@@ -88,12 +90,24 @@ class Vault(Service):
 
                 self._records = RedisBackend(store, self.place)
             else:
-                import click
-
-                name = hashlib.sha256(self.place.encode()).hexdigest()[:32]
-                path = Path(store) if store else Path(click.get_app_dir("aifei"), "logins", f"{name}.sqlite")
+                path = Path(store) if store else self._default_file()
                 self._records = SqliteRecords(path.expanduser().absolute())
         return self._records
+
+    def _default_file(self) -> Path:
+        import click
+
+        name = hashlib.sha256(self.place.encode()).hexdigest()[:32]
+        return Path(click.get_app_dir("aifei"), "logins", f"{name}.sqlite")
+
+    @functools.cached_property
+    def before_redis(self) -> "Vault | None":
+        """This vault on the file that it had before the server had Redis, if there is such a file."""
+        if self._store or not self._server_redis or not self._default_file().exists():
+            return None
+        former = copy.copy(self)
+        former.use_redis(None)
+        return former
 
     async def close(self) -> None:
         """Release the store's connections."""
