@@ -144,6 +144,7 @@ class Approvals(Service):
                     f"{request.url} and then repeat the call with the same arguments."
                 )
             decision = decision or await self._wait(request, back)
+            await _require_live_token(call, exchange)
             # If an equal call has used the approval, this one needs its own.
             if await self.store.use(request.id) or not decision.approved:
                 return decision
@@ -237,6 +238,13 @@ class Approvals(Service):
     def leave(self, loop: Loop) -> None:
         """Forget the lock of that loop."""
         self.store.forget_loop()
+
+
+async def _require_live_token(call: _Call, exchange: Exchange) -> None:
+    """Raise if a call could not run any more, so that it leaves its approval to a repeated one."""
+    await exchange.state.confirm_rights()
+    if exchange.live.state.muted:
+        raise ToolError(f"{call.tool} did not run: its token expired while it waited (approve). Repeat the call.")
 
 
 def _with_each_key_once(exchange: Exchange) -> Exchange:

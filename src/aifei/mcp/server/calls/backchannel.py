@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from ....concurrency import spawn
+from ....concurrency import settle, spawn
 from ....functions import to_json
 from ...protocol import messages, types
 from ...protocol.errors import INVALID_PARAMS, RpcError, ToolError, explained
@@ -15,6 +15,8 @@ from ..core.exchange import DetachedCall, Exchange
 from ..core.session import Session
 
 T = TypeVar("T")
+
+_EXPIRED = "The client cannot be asked: the token of this call has expired."
 
 
 class Backchannel:
@@ -48,6 +50,11 @@ class Backchannel:
     def cancelled(self) -> bool:
         """Whether nobody waits for the handler any more, for any reason."""
         return self._interrupted or (self._call or self.exchange.state).cancelled
+
+    @property
+    def _is_muted(self) -> bool:
+        """Whether the client hears of this call under a token that has expired. A task's poll has its own token."""
+        return self.exchange.live.state.muted and not (self._call and self._call.as_task)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -93,6 +100,8 @@ class Backchannel:
             self._call.report(report)
         if (token := self.exchange.live.meta.progress_token) is None:
             return None
+        if self._is_muted:  # A host that hears nothing gives the call up, so it still gets the bare count.
+            return {"progressToken": token, "progress": report["progress"]}
         return {"progressToken": token, **report} | ({"_meta": meta} if meta else {})
 
     async def log(
@@ -104,7 +113,7 @@ class Backchannel:
             params["_meta"] = meta
         wanted = lowest is not None and types.SEVERITY[level] >= types.SEVERITY[lowest]
         params = self._redacted(params) | {"level": level} if wanted else params
-        await self.notify(types.LOG, params if wanted and not self.exchange.live.state.muted else None)
+        await self.notify(types.LOG, params if wanted and not self._is_muted else None)
 
     async def notify(self, method: str, params: dict[str, Any] | None) -> None:
         """Send a notification on the request that is open, if there is one and `params` is not None."""
@@ -136,12 +145,15 @@ class Backchannel:
             raise asyncio.CancelledError
         if session and session.id is None:
             raise ToolError("This server keeps no sessions, so it cannot ask a client this old. It needs redis=.")
-        if exchange.live.state.muted and not (self._call and self._call.as_task):  # A task's poll has its own token.
-            raise ToolError("The client cannot be asked: the token of this call has expired.")
+        if self._is_muted:
+            raise ToolError(_EXPIRED)
         params = self._redacted(shape_question(method, params, exchange.capabilities, exchange.version))
         exchange.state.asked = exchange.live.state.asked = True
         answer = self.loop.create_future()
         self._awaited |= {answer}
+        if exchange.user and exchange.request:
+            watch = spawn(self._withdraw_after_expiry(answer))
+            answer.add_done_callback(lambda _: watch.cancel())
         try:
             if exchange.keeps_permits:
                 self._give_way(answer)
@@ -160,6 +172,18 @@ class Backchannel:
         if not isinstance(result, dict):
             raise invalid_answer(types.ASKS[method], "Expected `object`")
         return result
+
+    async def _withdraw_after_expiry(self, answer: asyncio.Future[Any]) -> None:
+        """Fail a question once its user has had no good token for one to two tenths of `answer_timeout`.
+
+        Many clients refresh a token only when they send the answer, so it is not done at once. The call goes on to its
+        end, and a client that comes back later still gets the outcome.
+        """
+        while True:
+            was_muted = self._is_muted
+            await asyncio.sleep(self._answer_timeout / 10)
+            if was_muted and self._is_muted:
+                return settle(answer, error=ToolError(_EXPIRED))
 
     async def take_permits_back(self) -> None:
         """Wait for the permits that were lent. A handler may also go on after a question has failed."""

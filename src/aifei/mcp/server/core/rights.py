@@ -69,7 +69,8 @@ class _Use(Struct, eq=False):
         exchange, state = self.exchange, self.exchange.live.state
         try:
             user = await self.rights.user_of(exchange)
-            state.muted = False
+            if not exchange.nested:  # A mounted server may not know the token.
+                state.muted = False
         except Withdrawn as refusal:
             if not refusal.expired:
                 return self._end()
