@@ -188,15 +188,17 @@ class RedisBackend:
                     if not message:
                         await listener.ping()  # Only this finds a connection that died in silence.
                     elif message["type"] == "message":
-                        hear(await self._fetch(message["data"]))
+                        hear(await self._fetch(message["data"], is_for_all=message["channel"].endswith(b":all")))
                     elif message["type"] == "subscribe" and message["data"] == len(channels):
                         ready()
                 raise TimeoutError
 
-    async def _fetch(self, data: bytes) -> bytes:
+    async def _fetch(self, data: bytes, *, is_for_all: bool) -> bytes:
         if not data.startswith(_STORED):
             return data
-        if stored := await self._redis.get(self._prefix + data.decode()):
+        if stored := await self._redis.get(key := self._prefix + data.decode()):
+            if not is_for_all:  # Nobody else reads it, and a run of large results would fill Redis before they expire.
+                await self._redis.delete(key)
             return bytes(stored)
         raise TimeoutError  # It has expired, which is a missed message like any other.
 
