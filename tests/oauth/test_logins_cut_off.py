@@ -9,7 +9,7 @@ import pytest
 from aifei.mcp import Client, OAuthProxy, Server, UpstreamLogins
 from tests.oauth.site import Browser
 from tests.oauth.test_upstream_logins import by_token, connect, failure, link_in
-from tests.support import free_port, serving
+from tests.support import free_port, serving, until
 from tests.workers.fleet import Fleet
 
 
@@ -53,6 +53,23 @@ async def test_a_disk_that_fills_while_the_provider_refreshes_does_not_end_the_l
         assert [(await site.refresh(tokens))["status"] for _ in range(2)] == [503, 503]
         db.execute("DROP TRIGGER full")
     assert await site.status(await site.refresh(await site.refresh(tokens))) == 200
+
+
+async def test_the_providers_new_token_is_stored_once_there_is_room(new_site, tmp_path):
+    def stored():
+        return db.execute("SELECT * FROM records WHERE key LIKE '%:grant:%'").fetchall()
+
+    site = await new_site(store=tmp_path / "logins.sqlite")
+    tokens = await site.log_in()
+    with closing(sqlite3.connect(tmp_path / "logins.sqlite")) as db:
+        grants = "new.key LIKE '%:grant:%'"
+        db.execute(f"CREATE TRIGGER full BEFORE INSERT ON records WHEN {grants} BEGIN SELECT RAISE(FAIL, 'full'); END")
+        assert (await site.refresh(tokens))["status"] == 503
+        before = stored()
+        db.execute("DROP TRIGGER full")
+        await until(lambda: stored() != before)
+    await site.start()  # This server knows only what the store has.
+    assert await site.status(await site.refresh(tokens)) == 200
 
 
 async def test_a_login_outlasts_a_restart_of_the_documented_redis(new_site):

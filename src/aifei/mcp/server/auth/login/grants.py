@@ -1,5 +1,7 @@
 """What a person has granted to a client, and the code and tokens that stand for it."""
 
+import asyncio
+import contextvars
 import hmac
 import logging
 import secrets
@@ -13,6 +15,7 @@ from cachetools import LRUCache
 from msgspec import Struct
 from msgspec.structs import replace
 
+from .....concurrency import call_on, spawn
 from ....oauth.errors import OAuthError, Refused
 from ....oauth.signing import digest
 from ....oauth.tokens import Login, Secret, refresh
@@ -27,6 +30,7 @@ _log = logging.getLogger("aifei.mcp")
 LOGIN_CLAIM = "login_id"
 _CODE_TTL = 120
 _RECHECK = 5  # For so many seconds a worker may miss that another has ended a login.
+_RETRY = 0.5  # Seconds between two tries to store what the store has refused.
 _MOST_CHECKED = 10_000
 _MOST_FOR_A_USER = 100
 _MOST_IN_GRACE = 20
@@ -93,6 +97,7 @@ class Grants:
         self.checked: LRUCache[str, tuple[User, float]] = LRUCache(_MOST_CHECKED)
         # The provider's new tokens that the store has not taken, by the grant and the spent token that it still has.
         self._unsaved: LRUCache[tuple[str, str], Login] = LRUCache(_MOST_CHECKED)
+        self._saving: asyncio.Task[None] | None = None
         self._changes = 0  # Counts the logins that this worker has changed or ended.
 
     async def begin(self, asked: Asked, login: Login, account: Account, memory: Memory) -> tuple[str, User]:
@@ -183,9 +188,31 @@ class Grants:
         stored = grant.id, grant.provider.refresh_token
         login, response = await refresh(self._provider.with_secret(self._unsaved.get(stored, grant.provider)))
         grant, self._unsaved[stored] = replace(grant, provider=login), login
-        await self._save(grant)  # The old refresh token may be spent, so this cannot wait for the steps that follow.
+        try:
+            await self._save(grant)  # The old refresh token may be spent, so this cannot wait for the next steps.
+        except RpcError:
+            if self._saving is None or self._saving.done():
+                self._saving = spawn(self._save_when_possible(), contextvars.Context())
+            raise
         self._unsaved.pop(stored, None)
         return grant, response
+
+    async def _save_when_possible(self) -> None:
+        """Keep offering the store the tokens that it has not taken, since other workers and a restart need them."""
+        while self._unsaved:
+            await asyncio.sleep(_RETRY)
+            for id, spent in list(self._unsaved):
+                with suppress(RpcError):
+                    async with self._vault.locked(("grant", id)):
+                        grant, login = await self._find(id), self._unsaved.get((id, spent))
+                        if grant and login and grant.provider.refresh_token == spent:
+                            await self._save(replace(grant, provider=login))
+                        self._unsaved.pop((id, spent), None)
+
+    def stop(self) -> None:
+        """Stop the work in the background, because the store is being closed."""
+        if saving := self._saving:
+            call_on(saving.get_loop(), saving.cancel)
 
     async def _issue(self, grant: Grant) -> tuple[Grant, dict[str, Any]]:
         await self._save(grant)

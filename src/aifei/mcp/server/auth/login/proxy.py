@@ -191,6 +191,7 @@ class OAuthProxy(BearerAuth):
 
     async def close(self) -> None:
         """Release the store's connections. The server calls this."""
+        self._grants.stop()
         await self.vault.close()
 
     async def _describe(self, request: RouteRequest) -> dict[str, Any]:
