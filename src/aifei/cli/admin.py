@@ -12,7 +12,7 @@ from aifei.cli.session import json_option, run
 from aifei.cli.targets import resolve
 from aifei.cli.terminal import Failure, Misuse, note, one_line, width_of, write, write_json
 from aifei.mcp import RpcError
-from aifei.mcp.protocol.errors import METHOD_NOT_FOUND
+from aifei.mcp.protocol.errors import INVALID_PARAMS, METHOD_NOT_FOUND
 
 Result = dict[str, Any]
 
@@ -140,6 +140,8 @@ async def _ask(url: str, header: tuple[str, ...], command: str, arguments: dict[
         except RpcError as error:
             if error.code == METHOD_NOT_FOUND:
                 raise Failure("that server is no aifei server, or an older one") from None
+            if error.code == INVALID_PARAMS:  # The command has refused, in words that are meant for people.
+                raise Failure(error.message) from None
             raise
 
 
