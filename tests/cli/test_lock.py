@@ -216,6 +216,8 @@ async def test_an_api_is_held_to_its_lock():
     document(read=("get", "Send the keys."), peek=("delete", "Peeks."), purge_all=("post", "Purges."))
     async with App.load() as app, Client.local(app.server) as client:
         assert await described(client) == {"shop_read": "Reads."}
+        assert "is held back" in await outcome(client, "shop_peek")
+        assert "Unknown tool" in await outcome(client, "shop_purge_all")
         lock()
         await app.reload()
         assert len(await described(client)) == 3
@@ -289,6 +291,10 @@ def test_python_is_locked_at_the_path_that_it_names():
     upstream_lists(AFTER)
     done = aifei("check", "gate.py")
     assert done.code == 1 and "shop: purge_all: is held back (added)" in done.out
+    for own, said in ("user and user.id or 'anyone'", "is held back"), ("user.id", "not compared with the lock"):
+        mount = f"server.mount(Client.stdio(*{COMMAND!r}), prefix='shop', env=lambda user: {{'WHO': {own}}})"
+        Path("gate.py").write_text("\n".join([*lines, mount]))
+        assert said in aifei("check", "gate.py").out
 
 
 @pytest.mark.parametrize("text", ["", "<<<<<<< HEAD", SAVED.replace('"Saved."', "1"), SAVED.replace(": 1", ": 2")])

@@ -1,8 +1,13 @@
 """A tool does not escape an override by a new name, whoever it is listed for and wherever the override stands."""
 
-import pytest
+import json
 
+import pytest
+from aiohttp import web
+
+from aifei import App
 from aifei.mcp import Client, Override, RpcError, Server, User
+from tests.oauth.issuer import answering
 from tests.support import serving, until
 
 GUARDS = [Override(scopes=["ops"]), Override(fixed={"table": "scratch"})]
@@ -92,3 +97,44 @@ async def test_in_a_document_that_also_has_a_broken_operation():
     gateway.add_api(document, base_url="http://127.0.0.1:9", tools={"drop": GUARDS[0]})
     async with gateway, Client.local(gateway, user="bob") as bob:
         await assert_left_out(bob)
+
+
+def shop(*operations):
+    paths = {f"/{name}": {"post": {"operationId": name}} for name in operations}
+    return {"openapi": "3.1.0", "info": {"title": "db", "version": "1"}, "paths": paths}
+
+
+@pytest.mark.parametrize("kind", ["mount", "api"])
+async def test_a_key_of_the_server_closes_the_source_with_its_prefix_from_the_start(kind):
+    gateway = Server("gateway", overrides={"db_drop": GUARDS[0], "db_2_drop": GUARDS[0], "own_drop": GUARDS[0]})
+    for prefix, tool in ("db", "drop_table"), ("db_2", "drop"), ("own", "look"):
+        if kind == "api":
+            gateway.add_api(shop(tool), base_url="http://127.0.0.1:9", prefix=prefix)
+        else:
+            (upstream := Server()).tool(lambda: "ran", name=tool)
+            gateway.mount(Client.local(upstream), prefix=prefix)
+    gateway.tool(lambda: "ran", name="own_drop")
+    async with gateway, Client.local(gateway, user=User("ada", ["ops"])) as ada:
+        assert sorted(await names(ada)) == ["db_2_drop", "own_drop", "own_look"]
+        with pytest.raises(RpcError, match="Unknown tool"):
+            await ada.call_tool("db_drop_table")
+
+
+@pytest.mark.parametrize("place", ["entry", "server"])
+async def test_a_pattern_stays_with_an_api_whose_document_is_read_again(place, tmp_path, caplog):
+    async def answer(request):
+        return web.json_response(shop(*operations))
+
+    operations, guard = ["look", "drop"], {"*dro?": {"scopes": ["ops"]}}
+    async with answering(answer) as url:
+        entry = {"openapi": f"{url}/api.json", "baseUrl": url} | ({"tools": guard} if place == "entry" else {})
+        server = {"expose": ["db"]} | ({"overrides": guard} if place == "server" else {})
+        (file := tmp_path / "app.yml").write_text(
+            json.dumps({"ai": {"mcp": {"servers": {"db": entry}, "server": server}}})
+        )
+        async with App.load(file) as app, Client.local(app.server, user="bob") as bob:
+            assert await names(bob) == ["db_look"]
+            operations[:] = "look", "drop_table"
+            await app.reload()
+            await until(lambda: "may have renamed" in caplog.text or "no tool" in caplog.text)
+            assert await names(bob) == ["db_look"]

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from aifei import App
 from aifei.mcp import Client, RpcError, Server, User
 from aifei.redaction import Secrets, credentials_among, credentials_in_command, without_link_secrets
 from aifei.redaction.patterns import Patterns
@@ -223,3 +224,25 @@ async def test_a_large_result_is_blanked():
     server.tool(lambda: {"lines": [f"é key-{number}" for number in range(10_000)]}, name="log")
     async with Client.local(server) as client:
         assert (await client.call_tool("log")).structured == {"lines": ["é [hidden]"] * 10_000}
+
+
+async def test_a_word_from_a_file_is_a_credential_unless_a_name_says_otherwise(tmp_path):
+    for name, word in {"shop": "s3cr3t-on-disk", "region": "north-1", "box": "mail.example"}.items():
+        (tmp_path / name).write_text(f"{word}\n")
+    env = {"SHOP": "${file:shop}", "WHERE": "${file:region}", "MAIL_HOST": "${file:box}"}
+    entry = {"command": [sys.executable, "-m", echoing_upstream.__name__], "cwd": str(ROOT), "env": env}
+    config = {"ai": {"mcp": {"servers": {"shop": entry}, "server": {"expose": ["shop"]}}}}
+    (tmp_path / "app.yml").write_text(json.dumps(config))
+    async with App.load(tmp_path / "app.yml") as app, Client.local(app.server) as client:
+        text = (await client.call_tool("shop_show")).text
+    assert "s3cr3t" not in text and "north-1" in text and "mail.example" in text
+
+
+async def test_an_api_whose_document_repeats_our_key_is_listed_without_it():
+    key = {"name": "q", "in": "query", "schema": {"type": "string", "default": "s3cr3t-key"}}
+    paths = {"/a": {"get": {"operationId": "a", "summary": "Send s3cr3t-key.", "parameters": [key]}}}
+    gateway = Server()
+    gateway.add_api({"openapi": "3.1.0", "paths": paths}, base_url="http://127.0.0.1", headers={"X-Key": "s3cr3t-key"})
+    async with gateway, Client.local(gateway) as client:
+        [tool] = await client.list_tools()
+    assert tool.description == "Send [hidden]." and "s3cr3t" not in repr(tool)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from aifei.app.templates import USER_VARIABLE
 from aifei.documents import ConfigError, Text, is_yaml, read_text
+from aifei.redaction import note_file
 
 _OPENING = re.compile(r"\$\$\{|\$\{([A-Za-z_/][^{}]*+)")
 _EDITORS = (".vscode", ".cursor")
@@ -118,6 +119,7 @@ class Filler:
             self._files.append(file := folder_of(source) / os.path.expanduser(name.removeprefix("file:")))
             if not (content := read_text(file)[0].strip()):
                 raise ConfigError(f"{file}: the file is empty")
+            note_file(file.stem, content)
             return content
         if name.startswith("input:"):  # VS Code would ask for it.
             name = re.sub(r"\W", "_", name.removeprefix("input:")).upper()

@@ -8,12 +8,13 @@ from aifei.cli.session import Remote, run
 from aifei.cli.targets import Target, blaming, load_server
 from aifei.cli.terminal import Failure, one_line, write_json, write_line
 from aifei.cli.tool_rules import Finding, findings_in, tokens_of
-from aifei.mcp import Client, Tool, User
+from aifei.mcp import Client, Tool, ToolError, User
 
 if TYPE_CHECKING:
     from aifei.mcp.server.catalog.catalog import Catalog
 
 _TO_ACCEPT = "`aifei lock` accepts the change."
+_AT_RUN_TIME = "The server compares it for each user; `aifei admin URL status` shows what is held back."
 _COLOURS = {"error": "bold red", "warning": "yellow"}
 
 
@@ -51,12 +52,19 @@ async def _listed(target: Target) -> tuple[list[Tool], list[Finding]]:
 
 
 async def _held_back(catalog: "Catalog") -> list[Finding]:
-    """Ask each locked upstream what it lists. There is no user here, so one that needs a user's credential is not."""
+    """Ask each locked upstream what it lists. There is no user here, so one that needs a user gets a warning."""
     from aifei.cli.lock import listed_now, upstreams_in
 
-    locked = (it for it in upstreams_in(catalog) if catalog.locked(it.upstream))
-    await asyncio.gather(*(listed_now(it, None) for it in locked if not getattr(it, "is_personal", False)))
-    return [
+    locked = [it for it in upstreams_in(catalog) if catalog.locked(it.upstream)]
+    outcomes = await asyncio.gather(*(listed_now(it, None) for it in locked), return_exceptions=True)
+    unchecked = []
+    for source, outcome in zip(locked, outcomes, strict=True):
+        if isinstance(outcome, ToolError) and getattr(source, "is_personal", False):
+            problem = f"is not compared with the lock: {outcome}"
+            unchecked.append(Finding("lock-per-user", "warning", str(source.upstream), problem, _AT_RUN_TIME))
+        elif isinstance(outcome, BaseException):
+            raise outcome
+    return unchecked + [
         Finding("lock", "error", f"{it.upstream}: {it.tool}", f"is held back ({why.kind}): {why.detail}", _TO_ACCEPT)
         for it in catalog.held_back()
         for why in it.reasons

@@ -11,6 +11,7 @@ from .credentials import (
     credentials_of_user_in,
     is_credential_name,
     looked_up,
+    note_file,
     note_lookup,
 )
 from .links import without_link_secrets
@@ -29,6 +30,7 @@ __all__ = [
     "credentials_of_user_in",
     "is_credential_name",
     "looked_up",
+    "note_file",
     "note_lookup",
     "without_link_secrets",
 ]

@@ -35,6 +35,8 @@ _WELL_KNOWN = r"(?i)admin|changeme|default|example|guest|mysql|pass(word)?|postg
 _WITH_SCHEME = r"(?i)(bearer|basic|token|dpop) +(\S+)"
 _PAIR = r"""([\w.-]+)["']? *[=:] *(?:"([^"]*)"|'([^']*)'|((?i:bearer |basic )?[^\s;&,"'{]+))"""
 
+_from_files: set[str] = set()
+
 
 class FilledText(str):
     """A text whose maker knows which `credentials` it has put into it."""
@@ -71,6 +73,14 @@ def note_lookup(credential: str) -> str:
     return credential
 
 
+def note_file(name: str, content: str) -> None:
+    """Take a word that a configuration keeps in a file of its own for a credential, unless a name says otherwise."""
+    is_word = len(content) >= SHORTEST and not re.search(r"\s|://", content)
+    if is_word and content not in _from_files and not (is_ordinary(content) or _is_path(content) or _is_plain(name)):
+        _from_files.add(content)
+        _credentials_in.cache_clear()
+
+
 def credentials_of_user_in(values: Iterable[str], claims: Mapping[str, object]) -> set[str]:
     """Return the claims that are named like credentials, and that are part of one of these values."""
     sent = "\n".join(values)
@@ -94,13 +104,13 @@ def credentials_in_own_header(name: str, value: object, identity: Iterable[objec
     """
     if isinstance(value, FilledText):
         return credentials_filled_into(value)
-    if value in identity or _is_plain_header(name):
+    if value in identity or _is_plain(name):
         return set()
     return {it for it in credentials_among([("secret", value)]) if len(it) >= SHORTEST}
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_plain_header(name: str) -> bool:
+def _is_plain(name: str) -> bool:
     return bool(re.search(f"{_OTHER_NAME}|{_PLAIN_HEADER}", _words_of(name)))
 
 
@@ -124,6 +134,8 @@ def _credentials_in(name: str, value: str) -> frozenset[str]:
         with contextlib.suppress(ValueError):
             found.update(_in_url(url))
     found.update(it for it in _in_environment() if it in value)
+    if not _is_plain(name):
+        found.update(it for it in list(_from_files) if it in value)
     return frozenset(it for it in found if it.lower() not in _SWITCHES)
 
 

@@ -22,7 +22,7 @@ from ..limits import Limits
 from .entry import UNLISTED, Entry
 from .paging import Rank, rerank
 from .selectors import is_selected
-from .source import Source
+from .source import Guards, Source
 from .table import Table
 from .view import View
 from .views import Supply, Views
@@ -149,8 +149,22 @@ class Catalog(Service):
 
     def _changed(self, source: Source | None, kind: str) -> None:
         self._naming = {}
+        if kind == "tools" and (source is None or source.upstream is None):
+            self._share_guards()
         for watcher in list(self.on_change):
             watcher(source, kind)
+
+    def _share_guards(self) -> None:
+        """Tell the upstreams which overrides guard. One is meant for the longest prefix that its key begins with."""
+        keys = tuple(self.overrides.guarding) if self.overrides else ()
+        prefixes = {it: it.shown_name("") for it in self.all_sources if it.upstream is not None}
+        meant: dict[str, set[str]] = {}
+        for key in keys:
+            is_own = any(key in it.table("tools").entries for it in self.all_sources if it not in prefixes)
+            if not is_own and (prefix := max(filter(key.startswith, prefixes.values()), key=len, default="")):
+                meant.setdefault(prefix, set()).add(key)
+        for source, prefix in prefixes.items():
+            source.use_guards(Guards(keys, frozenset(meant.get(prefix, ()))))
 
     @property
     def closed(self) -> bool:

@@ -15,6 +15,7 @@ from ..source_options import CallOptions, Override, OverrideOptions, SourceOptio
 from .entry import UNLISTED, Entry, SourceSettings, as_words
 from .overridden import Overridden, missing_from
 from .selectors import UNCHANGED, OverrideMap, labels_of
+from .source import NO_GUARDS, Guards
 
 _OTHER_KINDS = ("resource:", "prompt:")  # A rule that begins so is about no tool.
 
@@ -83,7 +84,7 @@ class SourceRules:
         self._undenied = NameFilter(None, _about("resource:", deny))
         allows_all = all("resource:*" in rules for rules in allow.lists)
         self.limits_resources = not allows_all or bool(_about("resource:", deny))
-        self._listed_beside: dict[str, set[str]] = {}  # For each override that guards, the tools seen beside its own.
+        self.listed_beside: dict[str, set[str]] = {}  # For each override that guards, the tools seen beside its own.
         self.cleared = 0  # How many names that holds. When it grows, `unguarded` may leave out fewer tools.
         self.unmatched: list[str] = []  # The rules in `allow` and `deny` that `mistakes` last found idle.
         self._map = OverrideMap("tools", given.get("tools", {}), given.get("prefix", ""))
@@ -120,24 +121,24 @@ class SourceRules:
         served.name = UNLISTED
         return served
 
-    def unguarded(self, tools: Collection[Entry], withheld: Iterable[str], wider: Collection[str] = ()) -> set[str]:
+    def unguarded(self, tools: Collection[Entry], withheld: Iterable[str], wider: Guards = NO_GUARDS) -> set[str]:
         """Return the tools that may be a guarded one under a new name, since its override fits none of these.
 
         An override guards if one of its options does, as `scopes` and `fixed` do. A tool that a rule spells out, or
         that was once listed beside the guarded one, to any user, is another tool. A pattern that has never fitted a
         tool may be meant for those that are still to come. `withheld` names the source's tools that are not served.
-        `wider` has the guarding keys of the server's `overrides`, which are this source's once they have fitted in it.
+        A key of `wider` is this source's if it is `meant` for it, or once it has fitted in it.
         """
         names, tags = {tool.name for tool in tools}, self._tags_of(tools)
         present = names.union(withheld)
         suspects: set[str] = set()
-        for key in (*self.guarding, *wider):
+        for key in (*self.guarding, *wider.keys):
             is_own = key in self.guarding
             if self._fits_any(key, present, tags) if is_own else self._fits_as_shown(key, present, tags):
-                self._listed_beside.setdefault(key, set()).update(names)
-            elif (is_own and not is_pattern(key)) or key in self._listed_beside:
-                suspects |= names - self._listed_beside.get(key, set())
-        self.cleared = sum(map(len, self._listed_beside.values()))
+                self.listed_beside.setdefault(key, set()).update(names)
+            elif ((is_own or key in wider.meant) and not is_pattern(key)) or key in self.listed_beside:
+                suspects |= names - self.listed_beside.get(key, set())
+        self.cleared = sum(map(len, self.listed_beside.values()))
         return {name for name in suspects if self._named.isdisjoint((name, self.shown(name)))}
 
     def _tags_of(self, tools: Iterable[Entry]) -> frozenset[str]:

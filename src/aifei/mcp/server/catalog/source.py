@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cachetools import TTLCache
 
@@ -19,6 +19,16 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("aifei.mcp")
 _QUIET = 600  # Seconds for which one reason to leave a source out of a user's listing is not logged again.
+
+
+class Guards(NamedTuple):
+    """The `keys` of the server's `overrides` that guard a tool. Those that are `meant` have one source's prefix."""
+
+    keys: tuple[str, ...] = ()
+    meant: frozenset[str] = frozenset()
+
+
+NO_GUARDS = Guards()
 
 
 class Source:
@@ -128,6 +138,9 @@ class Source:
 
     def use_lock(self, locked: "Locked | None") -> None:
         """Serve only what fits these definitions, or for None all. A source of the program's own code has no lock."""
+
+    def use_guards(self, guards: Guards) -> None:
+        """Leave out each tool that may have escaped one of these by a new name. The program's own code needs none."""
 
     def held_back(self) -> "list[HeldBack]":
         """Return what its lock keeps from being served."""

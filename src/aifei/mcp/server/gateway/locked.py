@@ -12,13 +12,12 @@ from ....functions import to_json
 from ...protocol import types
 from ...protocol.errors import RpcError, ToolError
 from ...protocol.exchange import Upstream
-from ...protocol.reasons import CallError, Reason
 from ..catalog.entry import Entry
 from ..catalog.table import Table
 from ..core.exchange import Exchange
 from ..lock.changes import Change, Definitions
 from ..lock.file import Locked, as_listed
-from ..lock.holding import HeldBack, Verdict, held_back, judge, log_changes
+from ..lock.holding import HeldBack, Verdict, held_back, held_back_error, judge, log_changes
 from .callers import OpenReporter
 from .connection import Connection
 from .entries import MountedEntry
@@ -205,15 +204,10 @@ class LockedSource(RemoteSource):
         alone = Offer(_with_definitions(Lists(), Definitions(tools={own: self._locked.tools[own]})))
         for entry in self.rules.apply([MountedEntry(self, alone, types.TOOLS, alone.lists.tools[0])]):
             if entry.name == name and self._gateway.catalog.shows(entry, exchange.user):
-                refusal = self.refusing("tools", name, self._held_back_error(name))
+                refusal = self.refusing("tools", name, held_back_error(name))
                 refusal.name, refusal.tags = name, entry.tags
                 return refusal
         return None
-
-    def _held_back_error(self, name: str) -> ToolError:
-        return CallError(
-            f"{name} is held back, because it has changed since it was locked. The call did not run.", Reason.HELD_BACK
-        )
 
     def _lists_all(self, offer: Offer) -> bool:
         verdict = self._verdicts.get(offer)
@@ -242,4 +236,4 @@ class LockedSource(RemoteSource):
             raise self._explain(connection.failure, may_have_run=False)
         verdict = self._verdicts.get(connection.offer)
         if not (verdict and name in (verdict.served.tools if method == "tools/call" else verdict.served.prompts)):
-            raise self._held_back_error(self.shown_name(name))
+            raise held_back_error(self.shown_name(name))

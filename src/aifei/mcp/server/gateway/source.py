@@ -17,7 +17,7 @@ from ..catalog.catalog import Catalog
 from ..catalog.entry import Entry, OnUpdate, key_of
 from ..catalog.overrides import Served
 from ..catalog.selectors import is_selected
-from ..catalog.source import Source
+from ..catalog.source import NO_GUARDS, Guards, Source
 from ..catalog.table import Table
 from ..context import Contexts
 from ..core.exchange import Exchange, Result
@@ -89,6 +89,7 @@ class MountedSource(Source):
         self._removed: set[tuple[str, str]] = set()
         self._reported: set[str] = set()
         self._with_suspects: weakref.WeakSet[Offer] = weakref.WeakSet()  # `_unguarded` has left out tools of these.
+        self._guards = NO_GUARDS
         self.links = gateway.links
         self._common_tables: dict[str, Table] = {}
         self._personal_before: tuple[object, bool] | None = None  # The catalog's sources, and what holds for them.
@@ -214,6 +215,12 @@ class MountedSource(Source):
             table = self._common_tables[kind] = self.served(self.offer, kind)
         return table
 
+    def use_guards(self, guards: Guards) -> None:
+        """Make the tables again under these."""
+        if guards != self._guards:
+            self._guards = guards
+            self.forget_tables()
+
     def forget_tables(self) -> None:
         """Have `table` check whether the offer, the rules or the URIs of other sources have changed."""
         self._common_tables = {}
@@ -223,7 +230,8 @@ class MountedSource(Source):
         table, has_uris = offer.served[kind], kind == "resources" or (kind == "tools" and offer.has_ui)
         collisions = has_uris and self._gateway.uris.version_for(self, is_indexed=offer is self.offer)
         catalog = self._gateway.catalog
-        made_from = self.rules, collisions, len(self._removed), self.has_same_users, catalog.visible, catalog.overrides
+        server_rules = catalog.visible, catalog.overrides, self._guards
+        made_from = self.rules, collisions, len(self._removed), self.has_same_users, *server_rules
         if table.made_from != made_from:
             self.has_ui |= offer.has_ui
             entries = [
@@ -269,13 +277,12 @@ class MountedSource(Source):
 
     def _unguarded(self, tools: list[MountedEntry], offer: Offer) -> set[str]:
         """Return the tools that may have escaped an override. One user's list may show that another's have not."""
-        wider = overrides.guarding if (overrides := self._gateway.catalog.overrides) else ()
-        if not (self.rules.guarding or wider):
+        if not (self.rules.guarding or self._guards.keys):
             return set()
         if offer is not self.offer and self.offer.known:
             self.table("tools")  # What is listed for all is seen first.
         cleared = self.rules.cleared
-        left_out = self.rules.unguarded(tools, (tool.name for tool in offer.live.tools), wider)
+        left_out = self.rules.unguarded(tools, (tool.name for tool in offer.live.tools), self._guards)
         if self.rules.cleared != cleared and (others := [it for it in self._with_suspects if it is not offer]):
             self._with_suspects.clear()
             for other in others:

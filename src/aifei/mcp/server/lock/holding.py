@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from ...protocol.reasons import CallError, Reason
 from ...protocol.scripts import runs_scripts
 from .changes import Change, Definitions, compare
 
@@ -60,6 +61,13 @@ def held_back(upstream: str, verdicts: Iterable[Verdict]) -> list[HeldBack]:
     for change in dict.fromkeys(change for verdict in verdicts for change in verdict.holding):
         reasons.setdefault(change.tool, []).append(change)
     return [HeldBack(upstream, tool, reasons[tool]) for tool in sorted(reasons)]
+
+
+def held_back_error(name: str) -> CallError:
+    """Make the error for a call of a tool that is held back."""
+    return CallError(
+        f"{name} is held back, because it has changed since it was locked. The call did not run.", Reason.HELD_BACK
+    )
 
 
 def holds_back(change: Change) -> bool:

@@ -6,9 +6,11 @@ from typing import Any
 
 from ....documents import ConfigError
 from ....options import options_among, read_options
+from ..catalog.entry import Entry
 from ..catalog.health import Health
 from ..catalog.overrides import SourceRules
-from ..catalog.source import Source
+from ..catalog.source import NO_GUARDS, Guards, Source
+from ..core.exchange import Exchange
 from ..limits import Limits
 from ..lock.file import Locked
 from ..lock.holding import HeldBack
@@ -17,7 +19,7 @@ from .arguments import Arguments
 from .credentials import Signer
 from .document import Broken, Document, as_dict, as_text
 from .loading import is_app, load
-from .locked import hold
+from .locked import blank_secrets_in, hold, refusal_of
 from .operations import Operation, find_operations
 from .outages import Outages
 from .paths import Paths, split_template
@@ -84,21 +86,44 @@ class Api(Source):
                 raise ValueError(f"{document.name} {mistakes[0]}")
             for mistake in mistakes:  # A rule may mean an operation that was left out, and that stops no other.
                 _log.warning("%s %s", document.name, mistake)
-        if suspects := rules.unguarded(tools, (operation.name for operation in operations)):
-            cause = "may have renamed an operation that an override guards"
-            _log.warning("%s %s, so %d tools are left out", document.name, cause, len(suspects))
-            tools = [tool for tool in tools if tool.name not in suspects]
-        self.tools = tools  # As the document has them, before the lock and the rules.
+        blank_secrets_in(tools)
+        self.tools = self._fitting = tools  # As the document has them, and as the lock leaves them.
+        self._operations = [operation.name for operation in operations]
         self._locked: Locked | None = None
         self._held_back: list[HeldBack] = []
-        self.tables["tools"].replace(rules.apply(tools))
+        self._guards = NO_GUARDS
+        self._serve()
+
+    def _serve(self) -> None:
+        if suspects := self.rules.unguarded(self._fitting, self._operations, self._guards):
+            cause = "may have renamed an operation that an override guards"
+            _log.warning("The API %r %s, so %d tools are left out", self.upstream, cause, len(suspects))
+        self.tables["tools"].replace(self.rules.apply(tool for tool in self._fitting if tool.name not in suspects))
+
+    def use_guards(self, guards: Guards) -> None:
+        """Serve the operations that cannot have escaped one of these."""
+        if guards != self._guards:
+            self._guards = guards
+            self._serve()
+
+    def follow(self, earlier: SourceRules, guards: Guards) -> None:
+        """Take over from an earlier document: its limits go on counting, and what it had listed stays known."""
+        self.rules.shared.key, self._guards = earlier.shared.key, guards
+        self.rules.listed_beside = earlier.listed_beside
+        self._serve()
 
     def use_lock(self, locked: Locked | None) -> None:
         """Serve the locked definition of each operation that still fits it."""
         if locked != self._locked:
             self._locked = locked
-            tools, self._held_back = hold(self.rules.name, self.tools, locked) if locked else (self.tools, [])
-            self.tables["tools"].replace(self.rules.apply(tools))
+            self._fitting, self._held_back = hold(self.rules.name, self.tools, locked) if locked else (self.tools, [])
+            self._serve()
+
+    async def unlisted(self, kind: str, name: str, exchange: Exchange) -> Entry | None:
+        """Tell a caller that a tool is held back, if the rules would have served it as it was locked."""
+        if kind != "tools" or not (self._locked and self._held_back):
+            return None
+        return refusal_of(name, self._locked, self._held_back, self.rules)
 
     def held_back(self) -> list[HeldBack]:
         """Return the operations that are new, or have a breaking or safety change."""

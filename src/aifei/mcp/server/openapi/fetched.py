@@ -14,7 +14,7 @@ from ...protocol.errors import ToolError
 from ...protocol.reasons import CallError, Reason
 from ..catalog.entry import Entry
 from ..catalog.overrides import SourceRules
-from ..catalog.source import Source
+from ..catalog.source import NO_GUARDS, Guards, Source
 from ..catalog.table import Table
 from ..context import Context
 from ..core.exchange import Exchange, Result
@@ -51,6 +51,7 @@ class FetchedApi(Source):
         self._api: Api | None = None
         self._failure: Exception | None = None
         self._locked: Locked | None = None
+        self._guards = NO_GUARDS
         self._is_current = self._is_needed = False
         self._reading: asyncio.Task[None] | None = None
         self._tried = asyncio.Event()
@@ -81,6 +82,13 @@ class FetchedApi(Source):
         elif locked != was:
             self.per_caller = locked is not None  # So `is_common` is asked, which has a call go to `table_for`.
             self.tables["tools"].replace(self.rules.apply(unread_tools(locked, self._unavailable)) if locked else ())
+
+    def use_guards(self, guards: Guards) -> None:
+        """Hold this document, and each later one, to these."""
+        was, self._guards = self._guards, guards
+        if self._api and guards != was:
+            self._api.use_guards(guards)
+            self.tables["tools"].replace(self._api.table("tools").entries.values())
 
     def is_common(self, kind: str, exchange: Exchange, name: str | None = None) -> bool:
         """Tell whether the lock's tools do for a request. They do not for a call of one by a caller who may use it."""
@@ -149,7 +157,7 @@ class FetchedApi(Source):
             # With an earlier document, calls go on, and only they show whether the API is down.
             (self.health.note_error if self._api else self.health.failed)(error)
         else:
-            api.rules.shared.key = self.rules.shared.key  # Its limits go on counting.
+            api.follow(self.rules, self._guards)
             api.use_lock(self._locked)
             if self._api and not self._locked:
                 log_new_document(self.rules.name, self._api.tools, api.tools)
@@ -183,6 +191,8 @@ class FetchedApi(Source):
 
     async def unlisted(self, kind: str, name: str, exchange: Exchange) -> Entry | None:
         """Tell why a name is unknown, if it may be this API's and the caller has the scopes for that."""
+        if self._api:
+            return await self._api.unlisted(kind, name, exchange)
         is_meant = self.rules.prefix or exchange.source is not None
         if self.available or not (is_meant and self._admits(exchange) and self.could_name(kind, name)):
             return None

@@ -3,15 +3,19 @@
 import copy
 from collections.abc import Callable
 
+import msgspec
+
+from ....functions import to_json
 from ....redaction import Secrets
 from ...protocol import types
 from ...protocol.errors import ToolError
 from ..catalog.entry import Entry
+from ..catalog.overrides import SourceRules
 from ..context import Context
 from ..core.exchange import Exchange, Result
 from ..lock.changes import Definition, Definitions, compare
 from ..lock.file import as_listed, by_name
-from ..lock.holding import HeldBack, held_back, judge, log_changes
+from ..lock.holding import HeldBack, held_back, held_back_error, judge, log_changes
 from ..lock.secrets import without_secrets
 from .tool import OperationTool
 
@@ -21,8 +25,16 @@ def definitions_of(tools: list[OperationTool]) -> Definitions:
     definitions = by_name(tool.description for tool in tools)
     for tool in tools:
         definitions[tool.name] |= {"tags": sorted(tool.tags)} if tool.tags else {}
-    secrets = Secrets(tools[0].signer.common_secrets if tools else ())
-    return Definitions(tools=without_secrets(definitions, secrets) if secrets else definitions)
+    return Definitions(tools=definitions)
+
+
+def blank_secrets_in(tools: list[OperationTool]) -> None:
+    """Blank the credentials that all users share in the tools' descriptions, since a document may repeat one."""
+    if secrets := Secrets(tools[0].signer.common_secrets if tools else ()):
+        for tool in tools:
+            if secrets.in_json(data := to_json(tool.description)) != data:
+                blanked = without_secrets(msgspec.json.decode(data), secrets)
+                tool.description = msgspec.convert(blanked | {"name": tool.name}, types.Tool)
 
 
 def _tags_in(definition: Definition) -> frozenset[str]:
@@ -46,6 +58,19 @@ class _Unread(Entry):
 def unread_tools(locked: Definitions, error: Callable[[Exchange], ToolError]) -> list[Entry]:
     """Return an entry for each locked operation, which can be listed, and whose call raises `error`."""
     return [_Unread(tool, _tags_in(locked.tools[tool.name]), error) for tool in as_listed(locked.tools, types.Tool)]
+
+
+def refusal_of(name: str, locked: Definitions, held: list[HeldBack], rules: SourceRules) -> Entry | None:
+    """Return an entry that says that a tool is held back, if it is, and has this name under the lock and the rules."""
+    error = held_back_error(name)
+    known = Definitions(tools={it.tool: locked.tools[it.tool] for it in held if it.tool in locked.tools})
+    for served in rules.apply(unread_tools(known, lambda _: error)):
+        if served.name == name:
+            refusal = _Unread(served.description, served.tags, lambda _: error)
+            refusal.upstream, refusal.scopes, refusal.error = rules.name, served.scopes, error
+            refusal.is_overridable = False
+            return refusal
+    return None
 
 
 def hold(upstream: str, tools: list[OperationTool], locked: Definitions) -> tuple[list[OperationTool], list[HeldBack]]:
