@@ -172,3 +172,26 @@ async def test_results_that_pile_up_wait_on_disk_and_past_that_become_errors():
         go.set()
         outcomes = await asyncio.gather(*map(outcome, peers))
     assert outcomes.count("whole") == 4 and sum("ran, but its result was dropped" in it for it in outcomes) == 2
+
+
+async def test_a_result_that_waits_on_disk_is_not_sent_after_its_users_right_has_ended():
+    async def outcome(peer):
+        return (await peer.answer()).json.get("error", {}).get("message", "whole")
+
+    started, go = [], asyncio.Event()
+    server = Server(authorize=lambda request: not go.is_set() and "ada", limits=Limits(max_unread=SIZE))
+
+    @server.tool
+    async def export() -> str:
+        started.append(True)
+        await go.wait()
+        return "x" * SIZE
+
+    async with on_own_socket(server.asgi()) as url, contextlib.AsyncExitStack() as stack:
+        peers = [await stack.enter_async_context(connected(url)) for _ in range(4)]
+        for peer in peers:
+            peer.send(call("export"))
+        await until(lambda: len(started) == 4)
+        go.set()
+        outcomes = await asyncio.gather(*map(outcome, peers))
+    assert outcomes.count("whole") == 1 and sum("withdrawn" in it for it in outcomes) == 3

@@ -9,7 +9,7 @@ from ....concurrency import Account, Shares, user_of
 from ...protocol import messages
 from ...protocol.errors import INTERNAL_ERROR, RpcError
 from ..limits import Limits, full
-from .spool import DROPPED, Spool, SpoolFull
+from .spool import DROPPED, Confirm, Spool, Spooled, SpoolFull
 
 SMALL = 16 * 1024
 """A message up to this size is not counted in bytes, because `max_calls` bounds those well enough."""
@@ -17,6 +17,13 @@ SMALL = 16 * 1024
 
 async def _dropped(id: messages.RequestId | None) -> bytes:
     return messages.failure(id, RpcError(INTERNAL_ERROR, DROPPED))
+
+
+async def _taken_back(spooled: Spooled, id: messages.RequestId | None, confirm: Confirm | None) -> bytes:
+    try:
+        return await spooled.read(confirm)
+    except RpcError as error:
+        return messages.failure(id, error)
 
 
 class Budgets:
@@ -38,15 +45,18 @@ class Budgets:
         self.state = Budget(self, limits, "max_state", "bytes of users' state")
         self._spool = Spool(limits.max_spooled, lambda owner: not self.replies.shares.used or self.replies.fits(owner))
 
-    def spooled(self, owner: Account, id: messages.RequestId | None, reply: bytes) -> Awaitable[bytes] | None:
+    def spooled(
+        self, owner: Account, id: messages.RequestId | None, reply: bytes, confirm: Confirm | None = None
+    ) -> Awaitable[bytes] | None:
         """If a large reply has to wait for room among the unread ones, put it on disk, and return the wait for it.
 
-        The caller lets go of the reply before it awaits that. It gives an error instead if the disk has no room either.
+        The caller lets go of the reply before it awaits that. It gives an error instead if the disk has no room either,
+        or if `confirm` raises `RpcError` at the end of the wait.
         """
         if not self._spool.is_needed(account := self.account(owner)):
             return None
         try:
-            return self._spool.put(account, reply).read()
+            return _taken_back(self._spool.put(account, reply), id, confirm)
         except SpoolFull:
             return _dropped(id)
 

@@ -5,13 +5,16 @@ A result that exists cannot be slowed as an HTTP body can, and pausing a shared 
 
 import asyncio
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable
 
 from ....concurrency import Account, Shares
 
 _log = logging.getLogger("aifei.mcp")
 _FILE_SIZE = 64 * 1024 * 1024  # A file is freed as a whole, so one that has reached this size gets no more messages.
 _RECHECK = 0.05  # Nobody tells us when a client has read its replies.
+
+Confirm = Callable[[], Awaitable[None]]
+"""Raises if a message that has waited may no longer be sent."""
 
 DROPPED = "The call ran, but its result was dropped: there is no room for it in memory or on disk (Limits.max_spooled)."
 
@@ -106,11 +109,14 @@ class Spooled:
         self._spool, self._account, self._line = spool, account, line
         self._file, self._start, self._size = file, start, size
 
-    async def read(self) -> bytes:
+    async def read(self, confirm: Confirm | None = None) -> bytes:
         """Wait for room, and take the message off the disk."""
         try:
             async with self._line.turn:
                 await self._spool.wait_for_room(self._account)
+                if confirm:
+                    await confirm()
+                    await self._spool.wait_for_room(self._account)  # Others may have taken it meanwhile.
                 self._file.file.seek(self._start)
                 return self._file.file.read(self._size)
         finally:

@@ -1,6 +1,7 @@
 """The endpoint of streamable HTTP, for both eras."""
 
 from codecs import BOM_UTF8
+from collections.abc import Awaitable
 
 from msgspec import UNSET
 
@@ -19,6 +20,7 @@ from ...core.dispatcher import Dispatcher
 from ...core.errors import MissingScopes, Refusal
 from ...core.exchange import CallState
 from ...core.identity import Request
+from ...core.rights import Rights, Withdrawn
 from ...core.session import Session
 from ...limits import unavailable
 from ...state.sessions import Sessions
@@ -62,7 +64,10 @@ def _once(request: Request, name: bytes) -> str:
 class Endpoints:
     """The three HTTP methods of the endpoint."""
 
-    def __init__(self, dispatcher: Dispatcher, sessions: Sessions, streams: Streams, access: Access) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, sessions: Sessions, streams: Streams, access: Access, rights: Rights
+    ) -> None:
+        self._rights = rights
         self._dispatcher, self._sessions, self._streams, self._access = dispatcher, sessions, streams, access
 
     async def post(self, reply: HttpReply, body: bytes) -> None:
@@ -84,7 +89,7 @@ class Endpoints:
                 data = await dispatcher.answer(call, message.params)
         else:
             data = await dispatcher.answer(call, message.params)
-        if data and len(data) > SMALL and (later := dispatcher.budgets.spooled(reply.owner, call.id, data)):
+        if data and len(data) > SMALL and (later := self._spooled(call, data)):
             del data
             data = await later
         if data is None:  # The request was cancelled, so its stream ends with no reply.
@@ -98,6 +103,18 @@ class Endpoints:
             if method == "initialize" and reply.session and reply.session.id:
                 reply.headers.append((b"mcp-session-id", reply.session.id.encode()))
             await reply.finish(200, data)
+
+    def _spooled(self, call: CallState, data: bytes) -> Awaitable[bytes] | None:
+        """Let a large reply wait for room if it must. It is not sent if its user's token is revoked meanwhile."""
+
+        async def confirm() -> None:
+            try:
+                await self._rights.user_now(call.user, call.request)
+            except RpcError as error:
+                if isinstance(error, Withdrawn) and not error.expired:
+                    raise
+
+        return self._dispatcher.budgets.spooled(call.owner, call.id, data, confirm)
 
     def _session_at_hand(self, request: Request) -> Session | None:
         """Return the session that a request names, if this worker has it and its headers need no closer look."""

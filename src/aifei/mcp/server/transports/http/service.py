@@ -55,7 +55,7 @@ class HttpService:
         self._access, self._dispatcher, self._sessions = access, dispatcher, sessions
         self._lifecycle, self._limits, self._card = lifecycle, limits, card
         self._streams = Streams(notifier, lifecycle)
-        self._main = Endpoints(dispatcher, sessions, self._streams, access)
+        self._main = Endpoints(dispatcher, sessions, self._streams, access, rights)
         self._legacy = LegacyEndpoints(dispatcher, connector, cluster, sessions, self._streams)
         self._routes = RouteTable(routes, access, Health(lifecycle, lifespan, cluster))
         self._cluster, self._rights = cluster, rights
