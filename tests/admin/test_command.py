@@ -12,12 +12,12 @@ from pathlib import Path
 import pytest
 import redis as redis_py
 
-from aifei.mcp import Client, McpError
+from aifei.mcp import Client, McpError, Server, User
 from tests.cli import test_lock
 from tests.cli.conftest import aifei, expect, private_folder, started  # noqa: F401
 from tests.oauth.conftest import redis  # noqa: F401
 from tests.oauth.site import Browser
-from tests.support import until
+from tests.support import serving, until
 
 USERS = {"root": {"token": "root", "scopes": ["aifei:admin"]}, "ada": "ada", "bob": "bob"}
 
@@ -137,3 +137,11 @@ async def test_mistakes_are_explained():
                 await ada.call_tool("\x1b[2Jtwo\nlines")
         shown = (await admin(url, "calls", "ada")).out
         assert "\\u001b[2Jtwo lines" in shown and len(shown.splitlines()) == 2
+
+
+async def test_a_refusal_is_shown_without_its_code():
+    server = Server(authorize=lambda request: User("root", ["aifei:admin"]))
+    server.tool(lambda: "dropped", name="drop", approve="ops")
+    async with serving(server.asgi()) as url:
+        done = await admin(f"{url}/mcp", "approve", "wrong")
+    assert done.code == 1 and "No such approval" in done.err and "JSON-RPC" not in done.err
