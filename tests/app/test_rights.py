@@ -218,7 +218,8 @@ async def test_a_finished_tasks_result_needs_the_right_to_its_tool(now, is_mount
 
 @pytest.mark.parametrize("keep_results", [None, 1000])
 @pytest.mark.parametrize("ending", ["text", "raise ValueError(text)", "text * 1000"])
-async def test_a_scripts_task_needs_the_rights_to_what_it_called(ending, keep_results):
+@pytest.mark.parametrize("mounted", [False, True])
+async def test_a_scripts_task_needs_the_rights_to_what_it_called(ending, keep_results, mounted):
     tokens = Tokens(b=(before := User("bob", ["hr"])))
     server = Server("s", authorize=tokens, code=True, keep_results=keep_results)
     server.tool(lambda: "secret", name="salaries", scopes=["hr"])
@@ -226,6 +227,10 @@ async def test_a_scripts_task_needs_the_rights_to_what_it_called(ending, keep_re
     @server.tool(task="manual")
     async def slow(ctx: Context) -> bool:
         return await ctx.start_task()
+
+    if mounted:
+        inner, server = server, Server("gateway", authorize=tokens, keep_results=keep_results)
+        server.mount(inner)
 
     async with serving(server.asgi()) as url, aiohttp.ClientSession() as http:
 

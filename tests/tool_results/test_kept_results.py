@@ -237,3 +237,17 @@ async def test_a_script_gets_whole_results_and_its_own_needs_the_rights_to_what_
     _, read = await keep(await connect(server), "run_code", code="[order['id'] for order in await orders()]")
     assert "1999" in await read(find="1999")
     assert "from orders, which you may no longer use" in await read(await connect(server, User("ada")), fails=True)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+async def test_the_result_of_a_mounted_servers_script_needs_the_rights_to_what_it_called(connect, depth):
+    hidden = set()
+    server = shop(code=True, keep_results=None, visible=lambda user, entry: entry.name not in hidden)
+    for level in range(depth):
+        inner, server = server, Server(f"gateway{level}", keep_results=5000)
+        server.mount(inner, prefix="in")
+    _, read = await keep(await connect(server), "in_" * depth + "run_code", code="await orders()")
+    assert "lost" in await read(query="[777]")
+    assert "from orders, which you may no longer use" in await read(await connect(server, User("ada")), fails=True)
+    hidden.add("orders")
+    assert "from orders, which you may no longer use" in await read(fails=True)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from cachetools import TTLCache
 
 from ...protocol.types import KINDS, Listing
-from ..core.exchange import Exchange
+from ..core.exchange import Exchange, Origin
 from ..core.lifecycle import Loop
 from .entry import Entry
 from .health import Health
@@ -131,6 +131,10 @@ class Source:
     async def unlisted(self, kind: str, name: str, exchange: Exchange) -> Entry | None:
         """Return an entry for a name that no source lists, such as the URI of a link in a tool's result."""
         return None
+
+    async def still_allows(self, origin: Origin, exchange: Exchange) -> bool:
+        """Tell whether a stored result's tool is inside this source, and the caller may still use it."""
+        return False
 
     def list_hints(self, listing: Listing) -> Mapping[str, Any] | None:
         """Return the cache hints of its part of a listing, if it has any of its own."""

@@ -37,7 +37,12 @@ def as_served_now(catalog: Catalog, entry: Entry, exchange: Exchange) -> tuple[E
 
 async def lost_tool(catalog: Catalog, tools: Iterable[Origin], exchange: Exchange) -> str | None:
     """Return one of the tools that a stored result is from, if the caller may no longer use it."""
-    for tool, key, source in tools:
+    for origin in tools:
+        tool, key, source, mounts = origin
+        if mounts:
+            if not any([await it.still_allows(origin, exchange) for it in catalog.all_sources]):
+                return tool
+            continue
         part, asking = catalog.part_for(source), replace(exchange, source=source)
         found = await part.find("tools", tool, asking)
         entries = [found[0]] if found else await part.unlisted("tools", tool, asking)

@@ -110,6 +110,7 @@ class Origin(NamedTuple):
     tool: str
     key: str
     source: str | None
+    mounts: tuple[str, ...] = ()  # The keys of the mounted servers that its caller ran in, outermost first.
 
 
 class Record(Struct, eq=False):

@@ -24,8 +24,9 @@ from ..catalog.entry import Entry, OnUpdate
 from ..catalog.following import Following
 from ..catalog.methods import WHOLE_LIST
 from ..catalog.source import Source
+from ..catalog.standing import lost_tool
 from ..catalog.table import Table
-from ..core.exchange import Exchange, Inherited, Result, replace
+from ..core.exchange import Exchange, Inherited, Origin, Result, replace
 from ..core.identity import Request, User
 from ..core.lifecycle import Lifecycle, Loop
 from ..core.methods import Method
@@ -411,12 +412,25 @@ class NestedSource(MountedSource):
         inner, result = await self._run(exchange, self._method(exchange.method), params)
         if result.get("isError"):
             exchange.record.reason = inner.record.outcome or inner.record.reason or Reason.TOOL_ERROR
+        if used := inner.record.used:
+            exchange.record.used |= {it._replace(mounts=(self.key, *it.mounts)) for it in used}
         if hints := inner.record.cache_hints:
             exchange.record.cache_hints = hints | ({"cacheScope": "private"} if exchange.user else {})
         blocks = result.get("content") if exchange.method == "tools/call" and "_meta" not in result else None
         if isinstance(blocks, list) and all(type(block) is types.TextContent for block in blocks):
             return result  # It holds no URI.
         return fit_result(to_json(result), exchange, self, offer)
+
+    async def still_allows(self, origin: Origin, exchange: Exchange) -> bool:
+        """Ask the mounted server about a tool that one of its scripts or agents has run."""
+        if origin.mounts[0] != self.key:
+            return False
+        try:
+            self._inner.open(self.key)
+            within = origin._replace(mounts=origin.mounts[1:])
+            return not await lost_tool(self._inner.catalog, [within], await self._admitted(exchange))
+        except (RpcError, ToolError):
+            return False
 
     async def subscribe(self, uri: str, exchange: Exchange, on_update: OnUpdate, offer: Offer) -> Callable[[], None]:
         """Subscribe at the mounted server, whose middleware sees this as `resources/subscribe` in either era."""
