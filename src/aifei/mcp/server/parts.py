@@ -109,6 +109,7 @@ class Parts:
         self.routes: list[Route] = []
         self.apps_behind: list[App | None] = []  # The host of `asgi()` runs their lifespans.
         self.catalog = catalog = Catalog(limits, *rules_in(options))
+        catalog.redacts = bool(options.get("redact"))
         self.budgets = budgets = Budgets(limits)
         self.cluster = cluster = Cluster(limits)
         self.sessions = sessions = Sessions(cluster, limits, budgets)
@@ -202,7 +203,8 @@ class Parts:
         self.own_tools.use(options)
         self._invoker.use(self._policies(options), exception_types(options.get("show_errors")))
         self._recorders.reload(options)
-        if any(options.get(name) != before.get(name) for name in ("visible", "overrides")):
+        if any(options.get(name) != before.get(name) for name in ("visible", "overrides", "redact")):
+            self.catalog.redacts = bool(options.get("redact"))
             self.catalog.use_rules(*rules_in(options))
 
     def replace_limits(self, limits: Limits) -> None:

@@ -66,6 +66,7 @@ class Catalog(Service):
         self.on_change: list[Callable[[Source | None, str], None]] = []
         self.visible, self.views = visible, Views()
         self.overrides = overrides
+        self.redacts = False  # The server has patterns to blank in the results of all sources.
         self.lock: Lock | None = None  # `arrange` holds the sources to it.
         self.lock_file: Path | None = None
         self._limits = limits

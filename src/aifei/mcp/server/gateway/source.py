@@ -230,7 +230,7 @@ class MountedSource(Source):
         table, has_uris = offer.served[kind], kind == "resources" or (kind == "tools" and offer.has_ui)
         collisions = has_uris and self._gateway.uris.version_for(self, is_indexed=offer is self.offer)
         catalog = self._gateway.catalog
-        server_rules = catalog.visible, catalog.overrides, self._guards
+        server_rules = catalog.visible, catalog.overrides, catalog.redacts, self._guards
         made_from = self.rules, collisions, len(self._removed), self.has_same_users, *server_rules
         if table.made_from != made_from:
             self.has_ui |= offer.has_ui
@@ -264,10 +264,13 @@ class MountedSource(Source):
         elif offer.known and not self._removed and (left_out := self._unguarded(tools, offer)):
             mistakes.append(f"may have renamed a tool that an override guards, so {len(left_out)} tools are left out")
             tools = [tool for tool in tools if tool.name not in left_out]
-        hides = self._gateway.catalog.visible is not None
+        catalog = self._gateway.catalog  # A script could also reword a secret, so that no pattern matches it.
+        hides = catalog.has_rules or catalog.redacts or bool(self.rules.shared.settings.get("redact"))
         scripted = [tool.name for tool in tools if runs_scripts(tool.original.meta)]
         if around := {name for name in scripted if self.rules.restricts(name, hides=hides)}:
-            mistakes.append("has run_code, which would get around deny, overrides and visible, so it is left out")
+            mistakes.append(
+                "has run_code, which would get around deny, overrides, visible and redact, so it is left out"
+            )
             tools = [tool for tool in tools if tool.name not in around]
         for mistake in mistakes:
             if mistake not in self._reported:
