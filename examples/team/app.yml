@@ -40,6 +40,7 @@ ai:
           provider: ${SSO_URL}
           clientId: ${SSO_CLIENT_ID}
           clientSecret: ${SSO_CLIENT_SECRET}
+          secret: ${STORE_SECRET}  # Encrypts logins and keys, so that they outlast a new client secret.
           allow:
             "group:staff": [read]
             "group:dev": [write, travel]

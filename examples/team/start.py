@@ -37,7 +37,7 @@ if __name__ == "__main__":
         url = f"http://127.0.0.1:{sock.getsockname()[1]}"
         multiprocessing.Process(target=serve_stand_ins, args=(sock, url, base), daemon=True).start()
     os.environ.update(BASE_URL=base, TICKETS_URL=url, SSO_URL=url, SSO_CLIENT_ID="gateway")
-    os.environ.update(SSO_CLIENT_SECRET="only for this example")
+    os.environ.update(SSO_CLIENT_SECRET="only for this example", STORE_SECRET="also only for this example")
     os.environ.update(CI_TOKEN=secrets.token_hex(16), SCRAPE_TOKEN=secrets.token_hex(16))
     print(TOUR.format(base=base, **os.environ), file=sys.stderr)
     sys.argv[1:] = "serve", str(Path(__file__).with_name("app.yml")), "--port", port, "--reload"

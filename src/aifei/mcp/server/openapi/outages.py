@@ -2,11 +2,26 @@
 
 import logging
 
+from ...protocol.errors import ToolError
 from ...protocol.reasons import CallError, Reason
 from ..catalog.health import Health
+from ..core.identity import User
 
 _log = logging.getLogger("aifei.mcp.outages")
 _DOWN = (502, 503, 504)  # The API, or a proxy in front of it, says that it cannot serve.
+
+
+class Unreachable(CallError):
+    """A request got no answer. Its `cause` names the API's address, and `risk` says whether the API may have acted."""
+
+    def __init__(self, cause: str, risk: str) -> None:
+        super().__init__(f"{cause.rstrip('.')}. {risk}".rstrip(), Reason.UPSTREAM_DOWN)
+        self.risk = risk
+
+
+def as_shown_to(user: User | None, error: ToolError) -> str:
+    """Return the text of a failed request. A server's users do not learn the API's address, which its log has."""
+    return f"The API is unavailable. {error.risk}".rstrip() if user and isinstance(error, Unreachable) else str(error)
 
 
 class Outages:

@@ -4,10 +4,10 @@ from urllib.parse import urlsplit
 
 from ....network import Zone, is_loopback, require_zones, resolve
 from ....web import BodyTooLarge, HttpClient, HttpError, proxy_for
-from ...protocol.reasons import CallError, Reason
 from ..core.identity import Request
 from ..limits import Limits
 from .answers import ApiAnswer
+from .outages import Unreachable
 from .paths import Paths
 from .sending import SAFE_METHODS, too_large
 
@@ -32,8 +32,7 @@ class Remote:
             return await self._exchange(self._http, method, url, headers, body)
         except HttpError as error:
             risk = "The request may have been carried out." if error.sent else "Nothing was sent."
-            text = f"{str(error).rstrip('.')}. {risk * (method not in SAFE_METHODS)}".rstrip()
-            raise CallError(text, Reason.UPSTREAM_DOWN) from None
+            raise Unreachable(str(error), "" if method in SAFE_METHODS else risk) from None
 
     async def _exchange(
         self, http: HttpClient, method: str, url: str, headers: dict[str, str], body: bytes | None

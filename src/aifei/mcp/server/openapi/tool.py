@@ -21,7 +21,7 @@ from .credentials import Requirements, Signer
 from .document import as_text, is_true
 from .nulls import notes_on
 from .operations import Operation
-from .outages import Outages
+from .outages import Outages, as_shown_to
 from .schemas import shortened
 from .sending import SAFE_METHODS, Sender, follow
 from .styles import TOKEN, escape
@@ -126,7 +126,8 @@ class OperationTool(Entry):
             text = f"The API did not answer in {LONGEST_WAIT} s. It may have acted all the same."
             raise self._outages.failed(text, Reason.UPSTREAM_TIMEOUT) from None
         except ToolError as error:
-            raise self._outages.failed(f"{done}{error}", reason_of(error)) from None
+            reason = self._outages.failed(f"{done}{error}", reason_of(error)).reason
+            raise CallError(done + as_shown_to(exchange.user, error), reason) from None
         reason = self._outages.answered(answer.status)
         result = to_result(answer, method, address, [*secrets, *credentials_among([("", self._base_url)])])
         result.content += notes_on(draft.left_out)

@@ -121,11 +121,8 @@ class Grants:
 
     def _under_present_rules(self, grant: Grant) -> Grant | None:
         """Return a login with the scopes that `allow` still gives it, or None if its rules are gone."""
-        if not grant.admitted_by or self._rules.is_function:  # Only the next refresh can tell.
-            return grant
-        if (scopes := self._rules.scopes_under(grant.admitted_by)) is None:
-            return None
-        return replace(grant, scopes=tuple(scope for scope in grant.scopes if scope in scopes))
+        scopes = self._rules.remaining(grant.scopes, grant.admitted_by)
+        return None if scopes is None else replace(grant, scopes=scopes)
 
     async def redeem(self, form: Mapping[str, str], authenticate: Authenticate) -> tuple[Grant, dict[str, Any]]:
         """Exchange a code. Return the grant and the token response."""

@@ -67,7 +67,8 @@ class OAuthProxy(BearerAuth):
             fewer of these and of a mapping's.
         provider_scopes: What to ask the provider for, besides what `allow` needs.
         store: A file's path or a Redis URL. By default, the server's Redis or else a file in the user's folder.
-        secret: Encrypts tokens, logins and keys. By default `client_secret` does, so a new one loses them all.
+        secret: Encrypts tokens, logins and keys. By default `client_secret` does. When that changes, give its
+            old value here.
         token_ttl: The seconds that an access token lasts.
         login_ttl: The seconds that a login lasts without a refresh.
         refresh_grace: The seconds for which a used refresh token still works. A later use ends the login.

@@ -105,11 +105,6 @@ class AdmissionRules:
         scopes = self.scopes_under(self.fitting(account))
         return None if scopes is None else User(account.id, scopes, account.claims)
 
-    @property
-    def is_function(self) -> bool:
-        """Whether a function decides, and there are no rules."""
-        return self._function is not None
-
     def fitting(self, account: Account) -> tuple[str, ...]:
         """Return the rules that admit an account."""
         return tuple(
