@@ -233,7 +233,7 @@ class LockedSource(RemoteSource):
         if connection.fetching:
             await connection.next_attempt()
         if connection.failure:
-            raise self._explain(connection.failure, may_have_run=False)
+            raise self._failures.explain(connection.failure, may_have_run=False)
         verdict = self._verdicts.get(connection.offer)
         if not (verdict and name in (verdict.served.tools if method == "tools/call" else verdict.served.prompts)):
             raise held_back_error(self.shown_name(name))

@@ -8,68 +8,35 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import msgspec
-from msgspec import Raw, Struct, field
-
 from ....concurrency import spawn
 from ....redaction import without_link_secrets
-from ...protocol import errors, messages, types
+from ...protocol import errors, types
 from ...protocol.errors import McpError, RpcError, ToolError, TransportError, resource_not_found
 from ...protocol.exchange import Upstream
-from ...protocol.framing import TooLarge, on_one_line
+from ...protocol.framing import on_one_line
 from ...protocol.reasons import CallError, Reason
 from ..catalog.entry import Entry, NotStarted, OnUpdate
 from ..catalog.table import Table
-from ..core.exchange import CallState, Exchange, Result
-from ..core.identity import User
+from ..core.exchange import Exchange, Result
 from ..core.lifecycle import Loop
-from ..core.rights import Check, UserNow, Withdrawn
-from ..core.session import NoChannel
+from ..core.rights import Check, UserNow
 from ..limits import unavailable
-from ..state.user_state import account_key, caller_key
 from ..user_login import KeyNeeded
 from .callers import OpenReporter, RelayedCall, without_roots
 from .connection import Connection, UpstreamSettings
 from .credentials import CredentialHooks, Credentials
+from .failures import Failures, UpstreamFailure
 from .isolation import CredentialPerUser, Isolation, Outside, SessionPerUser, Shared, Unavailable
 from .key_tool import OWN_NAME, KeyTool
 from .offer import Offer, Offers
 from .options import Mount
+from .relayed_meta import meta_for, mirrored_headers
 from .results import fit_result
+from .reviewing import review_connection
 from .source import OWN_FAMILIES, GatewayContext, MountedSource
 from .workers import Workers
 
 _log = logging.getLogger("aifei.mcp")
-# These keys of `_meta` describe the hop from the caller to the gateway. The client writes its own for the next hop.
-_OWN_META = frozenset(
-    {messages.VERSION_KEY, messages.CLIENT_INFO_KEY, messages.CAPABILITIES_KEY, messages.LOG_LEVEL_KEY, "progressToken"}
-    | {messages.ACCOUNT_KEY}
-)
-
-
-class _WithMeta(Struct, gc=False):
-    meta: dict[str, Raw] | None = field(default=None, name="_meta")
-
-
-_decode_meta = msgspec.json.Decoder(_WithMeta).decode
-
-
-def _foreign_meta(exchange: Exchange) -> dict[str, Any]:
-    """Return the keys of a request's `_meta` that are meant for the upstream."""
-    meta = _decode_meta(exchange.raw).meta or {}
-    if _OWN_META.issuperset(meta):
-        return {}
-    return {name: Raw(on_one_line(value)) for name, value in meta.items() if name not in _OWN_META}
-
-
-def _mirrored_headers(exchange: Exchange) -> dict[str, str]:
-    """Return the headers that repeat parts of an extension's request. Only the extension knows which parts."""
-    headers = exchange.request.headers if exchange.request else {}
-    return {name: headers[name] for name in headers if name == "mcp-name" or name.startswith("mcp-param-")}
-
-
-class _Failure(CallError):
-    """The upstream could not be asked, for a reason that is not the caller's."""
 
 
 class RemoteSource(MountedSource):
@@ -83,6 +50,7 @@ class RemoteSource(MountedSource):
         self._is_shared: bool = mount.connection.get("shared", False) and not mount.hooks
         self._roots: bool | None = mount.connection.get("roots")
         self._offers = Offers()
+        self._failures = Failures(lambda: self.label, self.health, is_per_user=bool(mount.hooks))
         self._retiring: asyncio.Task[None] | None = None  # It is set once the mount has been taken out.
         declares_roots = self._roots is not False and not self._is_shared
         names = lambda: self.upstream or "", lambda: self.label
@@ -105,35 +73,13 @@ class RemoteSource(MountedSource):
         await self._workers.renew(self.key, user)
 
     def _common_fetched(self, kinds: set[str]) -> None:
-        self._note_fetch(self.failure)
+        self._failures.note_fetch(self.failure)
         self.forget_tables()
         for kind in kinds:
             self.changed(kind)
 
-    def _note_fetch(self, failure: Exception | None) -> None:
-        if failure is None:
-            self._note_answer()
-        elif not self._refuses_user(failure):
-            self.health.failed(failure)
-
-    def _note_answer(self) -> None:
-        if self.health.answered():
-            logging.getLogger("aifei.mcp.outages").warning("%s answers again.", self.label)
-
-    def _note_failed_call(self, error: Exception) -> None:
-        """Log why a call got no result. One slow or large answer is no outage, and nor is one user's bad credential."""
-        _log.warning("%s failed: %s", self.label, error)
-        if isinstance(error, errors.RequestTimeout | TooLarge):
-            self.health.note_error(error)
-        elif not self._refuses_user(error):
-            self.health.failed(error)
-
-    def _refuses_user(self, error: Exception) -> bool:
-        """Tell whether the upstream has refused a credential that is one user's own."""
-        return bool(self.mount.hooks) and isinstance(error, TransportError) and error.status in (401, 403)
-
     def _own_fetched(self, connection: Connection, kinds: set[str]) -> None:
-        self._note_fetch(connection.failure)
+        self._failures.note_fetch(connection.failure)
         self.has_ui |= connection.offer.has_ui
         for kind in kinds:
             self._gateway.tell(connection.user, kind)
@@ -220,14 +166,14 @@ class RemoteSource(MountedSource):
         except NotStarted as reason:
             raise unavailable(str(reason)) from None
         except Unavailable as error:
-            raise self._explain(error.cause, may_have_run=False) from None
+            raise self._failures.explain(error.cause, may_have_run=False) from None
 
     async def _raise_if_down(self) -> None:
         if (common := self._isolation.common) and common.failure:
             if common.fetching:  # The request has just started another attempt.
                 await common.next_attempt(self._gateway.limits.mount_wait)
             if common.failure:
-                raise self._explain(common.failure, may_have_run=False)
+                raise self._failures.explain(common.failure, may_have_run=False)
 
     async def table_for(self, kind: str, exchange: Exchange, name: str | None = None) -> Table:
         """Return this caller's entries. One who lacks the scopes causes no credential lookup and no child."""
@@ -245,10 +191,10 @@ class RemoteSource(MountedSource):
                 await self._raise_if_down()
             offer = await self.offer_for(exchange)
             if offer is self.offer and self.failure:
-                raise self._explain(self.failure, may_have_run=False)
+                raise self._failures.explain(self.failure, may_have_run=False)
             return self.served(offer, kind)
         except (ToolError, RpcError) as error:
-            if is_whole and (isinstance(error, _Failure) or exchange.source is not None):
+            if is_whole and (isinstance(error, UpstreamFailure) or exchange.source is not None):
                 raise
             if isinstance(error, KeyNeeded):  # Most users lack some key, so that is no news for the log.
                 exchange.record.incomplete = True
@@ -304,14 +250,7 @@ class RemoteSource(MountedSource):
 
     async def relay(self, params: dict[str, Any], exchange: Exchange, offer: Offer) -> Result:
         """Send a request upstream. A lost connection is a `ToolError` that says whether the call may have run."""
-        meta = _foreign_meta(exchange) if exchange.params.meta else {}
-        if key := caller_key(exchange, self._gateway.name):
-            meta[messages.CALLER_KEY] = key
-        if exchange.meta.caller is not None:
-            meta[messages.ACCOUNT_KEY] = account_key(exchange, self._gateway.name)
-        if offer.keeps_results:  # Our caller may not be offered its read_result, and our policies need the result.
-            meta[messages.WHOLE_KEY] = True
-        if meta:
+        if meta := meta_for(exchange, offer, self._gateway.name):
             params["_meta"] = meta
         try:
             reply, patience = None, self._patience(exchange)
@@ -327,7 +266,7 @@ class RemoteSource(MountedSource):
             raise RpcError(error.code, error.message, error.data) from None
         except TransportError as error:  # The result cannot be read.
             _log.warning("%s failed: %s", self.label, error)
-            raise self._explain(error, may_have_run=True) from None
+            raise self._failures.explain(error, may_have_run=True) from None
 
     def _patience(self, exchange: Exchange) -> float:
         """Return how long the upstream's client has to wait, so that the tool's or the mount's `timeout` decides."""
@@ -354,7 +293,7 @@ class RemoteSource(MountedSource):
             sent = True
             reply = await connection.client.relay(exchange.method, params, call, patience)
             if not self.health.is_up:
-                self._note_answer()
+                self._failures.note_answer()
             return on_one_line(reply)
         except RpcError:
             raise
@@ -367,8 +306,8 @@ class RemoteSource(MountedSource):
                 text = f"{self.label} was disconnected, because your credential, your access or your session has ended."
                 ran = "may have run" if may_have_run else "did not run"
                 raise CallError(f"{text} The call {ran}.", Reason.FORBIDDEN) from None
-            self._note_failed_call(error)
-            raise self._explain(error, may_have_run=may_have_run) from None
+            self._failures.note_failed_call(error)
+            raise self._failures.explain(error, may_have_run=may_have_run) from None
         finally:
             del connection.owner.calls[call]
             call.end()
@@ -385,7 +324,7 @@ class RemoteSource(MountedSource):
         needs_stateless = exchange.user is not None and connection is self._isolation.common and not self._is_shared
         call = RelayedCall(exchange, declared, level, needs_stateless, open_reporter, owner)
         if exchange.method != "tools/call" and exchange.method.partition("/")[0] not in OWN_FAMILIES:
-            call.mirrored_headers = _mirrored_headers(exchange)
+            call.mirrored_headers = mirrored_headers(exchange)
         if exchange.state.call:  # It may outlive its request, by whose task a later context would find the event loop.
             call.context()
         connection.offer_before_use = connection.offer_before_use or connection.offer
@@ -402,20 +341,6 @@ class RemoteSource(MountedSource):
         if stateless or self._roots is False:
             return self._roots is not False
         return not self._is_shared and (self._roots or not self._is_child or exchange.request is None)
-
-    def _explain(self, error: Exception, *, may_have_run: bool) -> ToolError:
-        """Return what a caller may know of a failure. Its own text can hold a command line or a child's stderr."""
-        ran = "may have run" if may_have_run else "did not run"
-        if self._refuses_user(error):
-            return CallError(f"{self.label} refused your credential. The call {ran}.", Reason.CREDENTIAL_NEEDED)
-        what, reason = "is unavailable", Reason.UPSTREAM_DOWN
-        if isinstance(error, errors.RequestTimeout):
-            what, reason = "timed out", Reason.UPSTREAM_TIMEOUT
-        elif isinstance(error, TooLarge):
-            what, reason = "sent a reply that is too large (max_message)", Reason.UPSTREAM_ERROR
-        elif isinstance(error, TransportError) and error.status in (401, 403):
-            what, reason = "refused the credential of the gateway", Reason.UPSTREAM_REFUSED
-        return _Failure(f"{self.label} {what}. The call {ran}.", reason)
 
     async def subscribe(self, uri: str, exchange: Exchange, on_update: OnUpdate, offer: Offer) -> Callable[[], None]:
         """Subscribe on the caller's connection. Raises `RpcError` for a refusal, and `ToolError` for an outage."""
@@ -452,36 +377,8 @@ class RemoteSource(MountedSource):
 
     def checks(self, user_now: UserNow) -> list[Check]:
         """Return a check of each connection that is one user's."""
-        return [functools.partial(self._check, user_now, it) for it in self.connections if it.owner.sender]
-
-    async def _check(self, user_now: UserNow, connection: Connection) -> None:
-        """Close a user's own connection if their right to it has ended. One that others share only forgets them."""
-        if not await self._may_keep(user_now, connection):
-            connection.owner.forget()
-            self._isolation.pool.drop(connection)
-
-    async def _may_keep(self, user_now: UserNow, connection: Connection) -> bool:
-        if (sender := connection.owner.sender) is None:
-            return True
-        before, request = sender
-        try:
-            user = await user_now(before, request)
-        except Withdrawn as refusal:
-            # A session that holds no credential waits for its user's next token. Their streams have ended meanwhile.
-            is_in_use = connection.busy or sender is not connection.owner.sender
-            return refusal.expired and (is_in_use or not connection.credentials)
-        if sender is not connection.owner.sender:  # A later request has been admitted meanwhile.
-            return True
-        if not self.is_open_to(user, connection.offer):
-            return False
-        if user != before and connection.credentials:
-            exchange = Exchange.on_behalf_of(CallState(None, "tools/list", NoChannel(None), user, request))
-            try:
-                if await self._isolation.credentials_of(exchange) != connection.credentials:
-                    return connection.busy and user is not None and before is not None and _is_renewal(before, user)
-            except (ToolError, RpcError):
-                return False
-        return True
+        review = functools.partial(review_connection, self, self._isolation, user_now)
+        return [functools.partial(review, it) for it in self.connections if it.owner.sender]
 
     async def end_sessions(self, user: str | None) -> None:
         """Close the connections that are this user's own."""
@@ -510,8 +407,3 @@ class RemoteSource(MountedSource):
     async def close(self) -> None:
         """Close all connections at once."""
         await asyncio.gather(self._isolation.close(), *([] if self._retiring else [self.mount.upstream.close()]))
-
-
-def _is_renewal(before: User, now: User) -> bool:
-    """Tell whether a user only has a newer token, so that a running call may finish with the older credential."""
-    return before.claims.get("exp") != now.claims.get("exp")
