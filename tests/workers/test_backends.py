@@ -28,3 +28,14 @@ async def test_only_one_creates(backend):
     made = await asyncio.gather(*(backend.create("code", {"by": b"%d" % n}, 60) for n in range(20)))
     assert sum(made) == 1
     assert await backend.read("code") == {"by": b"%d" % made.index(True)}
+
+
+async def test_no_cancellation_is_lost_whichever_step_a_write_has_reached(backend):
+    for turns in range(80):
+        task = asyncio.create_task(backend.write("key", {"field": b"1"}, 1))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        was_running = task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled() == was_running, turns
+        await backend.close()

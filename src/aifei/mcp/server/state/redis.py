@@ -62,6 +62,16 @@ return size
 """
 
 
+def _cancellations() -> int:
+    return task.cancelling() if (task := asyncio.current_task()) else 0
+
+
+def _raise_if_cancelled(before: int) -> None:
+    """Raise a cancellation that redis-py has lost, as it does when an answer or a failure comes at the same moment."""
+    if _cancellations() > before:
+        raise asyncio.CancelledError
+
+
 class RedisBackend:
     """The `Backend` of a server whose workers share the Redis at `url`."""
 
@@ -92,10 +102,12 @@ class RedisBackend:
 
     @contextlib.contextmanager
     def _reachable(self) -> Iterator[None]:
-        client = self._redis
+        client, cancellations = self._redis, _cancellations()
         try:
             yield
+            _raise_if_cancelled(cancellations)
         except (RedisError, OSError) as error:  # Its text names hosts, which a client must not learn.
+            _raise_if_cancelled(cancellations)
             if (isinstance(error, ReadOnlyError) or "READONLY" in str(error)) and client is self._redis:
                 # After a failover the old primary lives on as a replica. Only new connections reach the new one.
                 self._client = None
@@ -182,6 +194,7 @@ class RedisBackend:
                 await listener.subscribe(*(self._channels + channel for channel in channels))
                 pinged = False
                 while (message := await listener.get_message(timeout=_TIMEOUT)) or not pinged:
+                    _raise_if_cancelled(0)
                     if client is not self._redis:  # There was a failover, and this connection leads to a replica.
                         raise ConnectionError
                     pinged = not message
