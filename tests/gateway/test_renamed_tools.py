@@ -1,5 +1,6 @@
 """A tool does not escape an override by a new name, whoever it is listed for and wherever the override stands."""
 
+import asyncio
 import json
 
 import pytest
@@ -138,3 +139,60 @@ async def test_a_pattern_stays_with_an_api_whose_document_is_read_again(place, t
             await app.reload()
             await until(lambda: "may have renamed" in caplog.text or "no tool" in caplog.text)
             assert await names(bob) == ["db_look"]
+
+
+def add_upstream(gateway, kind, prefix, *tools, **options):
+    if kind == "api":
+        return gateway.add_api(shop(*tools), base_url="http://127.0.0.1:9", prefix=prefix, **options)
+    upstream = Server()
+    for tool in tools:
+        upstream.tool(lambda: "ran", name=tool)
+    gateway.mount(upstream if kind == "server" else Client.local(upstream), prefix=prefix, **options)
+    return upstream
+
+
+@pytest.mark.parametrize("kind", ["client", "server", "api"])
+@pytest.mark.parametrize(
+    ("key", "tool", "options", "served"),
+    [
+        ("drop", "drop_table", {}, ["own"]),
+        ("drop", "drop", {}, ["db_drop", "own", "web_look"]),
+        ("drop", "drop", {"deny": ["drop"]}, ["own", "web_look"]),
+        ("drop", "x", {"tools": {"x": Override(name="drop")}}, ["db_drop", "own", "web_look"]),
+        ("own", "x", {}, ["db_x", "own", "web_look"]),
+        ("drop_*", "x", {}, ["db_x", "own", "web_look"]),
+        ("tag:risky", "x", {}, ["db_x", "own", "web_look"]),
+    ],
+)
+async def test_a_key_with_no_prefix_closes_all_upstreams_unless_a_source_has_it(kind, key, tool, options, served):
+    gateway = Server("gateway", overrides={key: GUARDS[0]})
+    add_upstream(gateway, kind, "web", "look")
+    add_upstream(gateway, kind, "db", tool, **options)
+    gateway.tool(lambda: "ran", name="own")
+    async with gateway, Client.local(gateway, user=User("ada", ["ops"])) as ada:
+        assert sorted(await names(ada)) == served
+
+
+async def test_a_first_call_waits_for_the_upstream_that_has_a_key_with_no_prefix():
+    async def slowly(request):
+        await asyncio.sleep(0.1)
+        return "ada"
+
+    gateway = Server("gateway", overrides={"drop": GUARDS[0]})
+    add_upstream(gateway, "client", "web", "look")
+    async with serving(database("drop", authorize=slowly).asgi()) as url:
+        gateway.mount(Client.http(f"{url}/mcp"), prefix="db")
+        async with gateway, Client.local(gateway, user="bob") as bob:
+            assert (await bob.call_tool("web_look")).text == "ran"
+
+
+async def test_closed_upstreams_open_when_one_lists_the_tool():
+    gateway, changed = Server("gateway", overrides={"drop": GUARDS[0]}), []
+    add_upstream(gateway, "client", "web", "look")
+    upstream = add_upstream(gateway, "client", "", "drop_table")
+    async with gateway, Client.local(gateway, user="bob", on_tools_changed=lambda: changed.append(1)) as bob:
+        await assert_left_out(bob)
+        changed.clear()
+        upstream.tool(lambda: "ran", name="drop")
+        await until(lambda: changed)
+        assert sorted(await names(bob)) == ["drop_table", "web_look"]

@@ -20,9 +20,10 @@ from ..core.identity import User
 from ..core.lifecycle import Loop, Service
 from ..limits import Limits
 from .entry import UNLISTED, Entry
+from .guarding import Guarding
 from .paging import Rank, rerank
 from .selectors import is_selected
-from .source import Guards, Source
+from .source import Source
 from .table import Table
 from .view import View
 from .views import Supply, Views
@@ -76,6 +77,8 @@ class Catalog(Service):
         self._closed = False
         self._parts: dict[str, Catalog] = {}
         self._naming: dict[tuple[str, str], list[Source]] = {}  # For each name that was found, who could have it.
+        self._guarding = Guarding(lambda: self._changed(None, "tools"))
+        self._whole: Catalog | None = None  # That of which this one is a part.
         self.add(self.local)
 
     def add(self, source: Source) -> None:
@@ -144,28 +147,16 @@ class Catalog(Service):
         if (part := self._parts.get(name)) is None:
             part = self._parts[name] = Catalog(self._limits, self.visible, self.overrides)
             part._serve([source for source in self.all_sources if source.upstream == name][-1:])
-            part.views = self.views
+            part.views, part._whole = self.views, self
         part._closed = self._closed
         return part
 
     def _changed(self, source: Source | None, kind: str) -> None:
         self._naming = {}
-        if kind == "tools" and (source is None or source.upstream is None):
-            self._share_guards()
+        if kind == "tools" and (source is None or source.upstream is None or self._guarding.unplaced):
+            self._guarding.share(self.overrides.guarding if self.overrides else (), self.all_sources)
         for watcher in list(self.on_change):
             watcher(source, kind)
-
-    def _share_guards(self) -> None:
-        """Tell the upstreams which overrides guard. One is meant for the longest prefix that its key begins with."""
-        keys = tuple(self.overrides.guarding) if self.overrides else ()
-        prefixes = {it: it.shown_name("") for it in self.all_sources if it.upstream is not None}
-        meant: dict[str, set[str]] = {}
-        for key in keys:
-            is_own = any(key in it.table("tools").entries for it in self.all_sources if it not in prefixes)
-            if not is_own and (prefix := max(filter(key.startswith, prefixes.values()), key=len, default="")):
-                meant.setdefault(prefix, set()).add(key)
-        for source, prefix in prefixes.items():
-            source.use_guards(Guards(keys, frozenset(meant.get(prefix, ()))))
 
     @property
     def closed(self) -> bool:
@@ -248,6 +239,8 @@ class Catalog(Service):
             return (table.entries[name], {}) if name in table.entries else None
 
         sources = self.sources
+        if (whole := self._whole or self)._guarding.unplaced:
+            await whole._place_guards()
         for source in self._candidates(kind, name):
             if not (found := look(source.table(kind))):
                 self._wake(source)
@@ -311,6 +304,16 @@ class Catalog(Service):
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(source.wait(kind, None), None if alone and not bounded else max(left, 0))
 
+    async def _place_guards(self) -> None:
+        """Wait briefly for every source's first fetch, which may show whose tool a guarding override is for."""
+        for source in self.all_sources:
+            self._wake(source)
+        for source in self.all_sources:
+            if self._guarding.unplaced and source.pending("tools", None) and not self._closed:
+                left = self._woken.get(source, 0) + self._limits.mount_wait - time.monotonic()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(source.wait("tools", None), max(left, 0))
+
     def upstream_hints(self, listing: Listing, user: User | None) -> dict[str, Any] | None:
         """Return the cache hints of a listing that comes wholly from upstreams which let it be kept."""
         kind = listing.capability
@@ -347,6 +350,8 @@ class Catalog(Service):
     async def view(self, listing: Listing, exchange: Exchange) -> View:
         """Return what this request's caller may list. Callers who see the same get the same object."""
         kind, user = listing.capability, exchange.user
+        if (whole := self._whole or self)._guarding.unplaced:
+            await whole._place_guards()
         await self.ready(kind)
         asked = [it for it in self.sources if not it.available or (it.per_caller and not it.is_common(kind, exchange))]
         tables = await asyncio.gather(*(source.table_for(kind, exchange) for source in asked)) if asked else []

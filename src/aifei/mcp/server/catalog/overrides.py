@@ -136,6 +136,8 @@ class SourceRules:
             is_own = key in self.guarding
             if self._fits_any(key, present, tags) if is_own else self._fits_as_shown(key, present, tags):
                 self.listed_beside.setdefault(key, set()).update(names)
+                if key in wider.keys:
+                    wider.on_fit(key)
             elif ((is_own or key in wider.meant) and not is_pattern(key)) or key in self.listed_beside:
                 suspects |= names - self.listed_beside.get(key, set())
         self.cleared = sum(map(len, self.listed_beside.values()))

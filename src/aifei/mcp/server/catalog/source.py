@@ -22,10 +22,14 @@ _QUIET = 600  # Seconds for which one reason to leave a source out of a user's l
 
 
 class Guards(NamedTuple):
-    """The `keys` of the server's `overrides` that guard a tool. Those that are `meant` have one source's prefix."""
+    """The `keys` of the server's `overrides` that guard a tool.
+
+    Those that are `meant` may be for this source. `on_fit` is told of each key that fits one of its tools.
+    """
 
     keys: tuple[str, ...] = ()
     meant: frozenset[str] = frozenset()
+    on_fit: Callable[[str], None] = lambda key: None
 
 
 NO_GUARDS = Guards()
