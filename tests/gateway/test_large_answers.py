@@ -111,7 +111,7 @@ class Exports:
     def __init__(self, count):
         self.count, self._together = count, asyncio.Barrier(count)
 
-    def source(self, kind, server, limits):
+    def source(self, kind, server, limits, **options):
         async def export(n: int) -> str:
             await self._together.wait()
             return str(n % 10) * (1 << 20)
@@ -121,7 +121,7 @@ class Exports:
             from fastapi.responses import PlainTextResponse
 
             (app := FastAPI()).get("/export", operation_id="export", response_class=PlainTextResponse)(export)
-            server.add_api(app)
+            server.add_api(app, **options)
         elif kind in ("function", "task"):
             server.tool(export, task=kind == "task")
         else:
@@ -196,3 +196,14 @@ async def test_replies_that_wait_on_disk_are_sent_after_the_input_has_ended():
         answered += [json.loads(line)["id"]] * (len(line) > 5 << 20)
         await asyncio.sleep(0.05)
     assert (sorted(answered), await child.wait()) == (list(range(20)), 0)
+
+
+async def test_all_that_waits_on_disk_counts_against_one_bound():
+    """Each app has one answer in memory, and three that need the disk. That has room for four."""
+    server, exports = Server(limits=Limits(max_unread=4 << 20, max_spooled=4 << 20)), Exports(8)
+    for prefix in "a", "b":
+        exports.source("app", server, None, prefix=prefix)
+    async with server, Client.local(server) as client:
+        calls = (client.call_tool(f"{prefix}_export", {"n": 1}) for prefix in "ab" * 4)
+        outcomes = await asyncio.gather(*calls, return_exceptions=True)
+    assert sum("its result was dropped" in str(getattr(it, "text", it)) for it in outcomes) == 2

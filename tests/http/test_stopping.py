@@ -11,7 +11,7 @@ import sys
 import pytest
 import trustme
 
-from aifei.mcp import Limits, Server
+from aifei.mcp import Limits, Server, User
 from aifei.mcp.server.transports.http.hosting import Host
 from tests.http.hosts import Peer, call, connected, on_own_socket
 from tests.http.test_hosting import running
@@ -174,14 +174,16 @@ async def test_results_that_pile_up_wait_on_disk_and_past_that_become_errors():
     assert outcomes.count("whole") == 4 and sum("ran, but its result was dropped" in it for it in outcomes) == 2
 
 
-async def test_a_result_that_waits_on_disk_is_not_sent_after_its_users_right_has_ended():
+@pytest.mark.parametrize("afterwards", [False, User("ada")], ids=["token", "scope"])
+async def test_a_result_that_waits_on_disk_is_not_sent_after_its_users_right_has_ended(afterwards):
     async def outcome(peer):
         return (await peer.answer()).json.get("error", {}).get("message", "whole")
 
     started, go = [], asyncio.Event()
-    server = Server(authorize=lambda request: not go.is_set() and "ada", limits=Limits(max_unread=SIZE))
+    ada = User("ada", ["ops"])
+    server = Server(authorize=lambda request: afterwards if go.is_set() else ada, limits=Limits(max_unread=SIZE))
 
-    @server.tool
+    @server.tool(scopes=["ops"])
     async def export() -> str:
         started.append(True)
         await go.wait()

@@ -16,6 +16,7 @@ from ..protocol.errors import ToolError
 from .auth.access import Access
 from .calls.entrance import Entrance
 from .calls.forwarding import serve_forwarded
+from .calls.large_results import Burst
 from .calls.parking import Parking
 from .calls.replay import Replay
 from .catalog.catalog import Catalog
@@ -111,7 +112,7 @@ class Parts:
         self.catalog = catalog = Catalog(limits, *rules_in(options))
         catalog.redacts = bool(options.get("redact"))
         self.budgets = budgets = Budgets(limits)
-        self.cluster = cluster = Cluster(limits)
+        self.cluster = cluster = Cluster(limits, budgets.disk)
         self.sessions = sessions = Sessions(cluster, limits, budgets)
         self.following = Following(catalog)
         self.notifier = notifier = Notifier(cluster, self.following, self.profile.changing, limits, budgets)
@@ -120,13 +121,14 @@ class Parts:
             self.lifespan, states, limits, lambda: self.access.authorize, lambda: self.for_people.account, logs=logs
         )
         self.replay, parking = Replay(cluster, self.name, limits), Parking(cluster, limits, budgets)
-        self.entrance = Entrance(cluster, sessions, parking, self.replay, self._foresee, lambda: self.tasks, limits)
+        burst = Burst(limits, budgets.disk)
+        self.entrance = Entrance(cluster, sessions, parking, self.replay, self._foresee, lambda: self.tasks, burst)
         self.pipeline = Pipeline(self.profile.capabilities)
         admission = Admission(self.pipeline.methods, self.profile.versions)
         self.dispatcher = Dispatcher(admission, sessions.notice, self.profile.info, limits, budgets)
         services = [self.access, self.lifespan, cluster, catalog, sessions, notifier, parking, states, self.rights]
         self.lifecycle = Lifecycle(self.dispatcher, [*services, self.for_people], limits)
-        self.connector = Connector(self.dispatcher, notifier, cluster, limits)
+        self.connector = Connector(self.dispatcher, notifier, cluster, limits, self.rights)
         catalog.on_change.append(self._announce)
         cluster.topics["account"] = lambda payload, emit: self.for_people.account.hear(payload, emit)
         cluster.topics["exchange"] = functools.partial(serve_forwarded, self.dispatcher)
@@ -338,15 +340,18 @@ class Parts:
     def mounts(self) -> "Mounts":
         """The mounted servers."""
         from .gateway.mounts import MountingServer, Mounts
+        from .policy.fetching import Fetching
 
         server = MountingServer(
             self.catalog,
             self.cluster,
             self.contexts,
             self.lifecycle,
+            self.budgets,
             self.limits,
             self.notifier,
             self.profile,
+            paced=Fetching(self.budgets, self.limits).paced,
             has_search=lambda: self.own_tools.search is not None,
             inner_of=self._nest,
             gateways=lambda: [gateway.mounts for gateway in self.gateways],

@@ -335,7 +335,7 @@ class Server:
             fetched = FetchedApi(api, options, parts.limits)
             self._at_home(lambda: parts.catalog.add(fetched))
             return {}
-        source = Api(api, options, parts.limits, lambda app: app in parts.apps_behind)
+        source = Api(api, options, parts.limits, lambda app: app in parts.apps_behind, disk=parts.budgets.disk)
         self._at_home(lambda: parts.catalog.add(source))
         return source.left_out
 

@@ -15,7 +15,6 @@ from ...protocol.types import ASKS
 from ..core.errors import as_rpc_error
 from ..core.exchange import Exchange, Mode, Origin, Record, Result
 from ..core.methods import Handler, Method
-from ..limits import Limits
 from ..state.cluster import Cluster
 from ..state.sessions import Sessions
 from .call import Call, bad_state
@@ -72,9 +71,9 @@ class Entrance:
         replay: Replay,
         foresee: Callable[[Exchange], Traits | None],
         tasks: Callable[[], TaskRunner | None],
-        limits: Limits,
+        burst: Burst,
     ) -> None:
-        self._burst = Burst(limits)
+        self._burst = burst
         self._foresee, self._tasks = foresee, tasks
         self._cluster, self._sessions, self._parking, self._replay = cluster, sessions, parking, replay
 

@@ -7,7 +7,7 @@ from ....functions import to_json
 from ...protocol import messages
 from ...protocol.errors import INTERNAL_ERROR, RpcError
 from ..core.exchange import Result
-from ..core.spool import DROPPED, Spool, Spooled, SpoolFull
+from ..core.spool import DROPPED, Disk, Spool, Spooled, SpoolFull
 from ..limits import Limits
 
 _LARGE = 256 * 1024
@@ -44,9 +44,9 @@ def spool_if_needed(spool: Spool, account: Account, result: Result) -> Awaitable
 class Burst:
     """Counts the results that have been finished since a request last took one. Its owner sets `count` to 0 then."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, disk: Disk) -> None:
         self.count = self._bytes = 0
-        self._most, self._spool = limits.max_unread // 4, Spool(limits.max_spooled)
+        self._most, self._spool = limits.max_unread // 4, Spool(disk)
 
     def add(self, account: Account, result: Result) -> Awaitable[Result] | None:
         """Count a result. If too many bytes have piled up, put it on disk, and return the wait for it."""

@@ -124,7 +124,7 @@ class Tasks(Service):
         self._running: dict[str, _Task] = {}
         self._waiting_for_room: set[_Task] = set()
         self._results = Results(cluster, budgets.task_results)
-        self._spool = Spool(limits.max_spooled, self._has_room)
+        self._spool = Spool(budgets.disk, self._has_room)
         cluster.topics["delivered"] = self._hear_of_delivery
         cluster.topics["polled"] = self._hear_of_poll
         cluster.on_joining.append(self._save_again)

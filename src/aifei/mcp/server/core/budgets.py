@@ -43,7 +43,8 @@ class Budgets:
         self.task_results = Budget(self, limits, "max_task_results", "bytes of results of tasks")
         self.kept = Budget(self, limits, "max_kept", "bytes of kept results")
         self.state = Budget(self, limits, "max_state", "bytes of users' state")
-        self._spool = Spool(limits.max_spooled, lambda owner: not self.replies.shares.used or self.replies.fits(owner))
+        self.disk = Budget(self, limits, "max_spooled", "bytes that wait on disk")
+        self._spool = Spool(self.disk, lambda owner: not self.replies.shares.used or self.replies.fits(owner))
 
     def spooled(
         self, owner: Account, id: messages.RequestId | None, reply: bytes, confirm: Confirm | None = None

@@ -164,6 +164,20 @@ class Rights(Service):
             raise Withdrawn
         return found
 
+    async def confirm_reply(self, user: User | None, request: Request | None) -> None:
+        """Raise `Withdrawn` if the sender of a request has lost their token or any scope while its reply has waited.
+
+        Any scope counts, since a reply may hold the results of nested calls, whose entries are no longer known.
+        """
+        try:
+            found = await self.user_now(user, request)
+        except RpcError as error:
+            if isinstance(error, Withdrawn) and not error.expired:
+                raise
+            return
+        if user and found and not set(user.scopes).issubset(found.scopes):
+            raise Withdrawn
+
     def user_of(self, exchange: Exchange) -> Awaitable[User | None]:
         """Do as `user_now` does for a call. After a question, the request that has brought the answer counts."""
         live = exchange.live

@@ -6,6 +6,7 @@ A result that exists cannot be slowed as an HTTP body can, and pausing a shared 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Hashable
+from typing import Protocol
 
 from ....concurrency import Account, Shares
 
@@ -21,6 +22,13 @@ DROPPED = "The call ran, but its result was dropped: there is no room for it in 
 
 class SpoolFull(Exception):
     """A message could not be kept on disk."""
+
+
+class Disk(Protocol):
+    """How many bytes may wait on disk, and what each account has there."""
+
+    total: int
+    shares: Shares
 
 
 class _File:
@@ -44,11 +52,10 @@ class _Line:
 
 
 class Spool:
-    """Keeps up to `total` bytes on disk, of which each account has a share, until `has_room` lets each one back."""
+    """Keeps messages on disk until `has_room` lets each one back. `disk` bounds all spools of a server together."""
 
-    def __init__(self, total: int, has_room: Callable[[Account], bool] = lambda account: True) -> None:
-        self._total, self._has_room = total, has_room
-        self._shares = Shares()
+    def __init__(self, disk: Disk, has_room: Callable[[Account], bool] = lambda account: True) -> None:
+        self._disk, self._shares, self._has_room = disk, disk.shares, has_room
         self._lines: dict[Account, _Line] = {}
 
     def is_needed(self, account: Account) -> bool:
@@ -60,7 +67,7 @@ class Spool:
 
         This blocks the loop, since the handlers that would run meanwhile could each make another such message.
         """
-        if not self._shares.fits(self._total, account, len(data)):
+        if not self._shares.fits(self._disk.total, account, len(data)):
             raise SpoolFull
         line = self._lines.get(account) or _Line()
         try:

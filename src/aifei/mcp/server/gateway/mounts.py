@@ -14,6 +14,7 @@ from ..catalog.entry import Policy
 from ..catalog.following import exchange_of
 from ..catalog.source import Source
 from ..context import Contexts
+from ..core.budgets import Budgets
 from ..core.exchange import Exchange, Inherited
 from ..core.lifecycle import Lifecycle, Service
 from ..core.methods import Method
@@ -34,7 +35,7 @@ from .page_calls import PageCalls
 from .remote import RemoteSource
 from .skills import RelayedSkills
 from .source import BlankerWith, GatewayContext, MountedSource
-from .workers import Workers
+from .workers import Paced, Workers
 
 
 class MountingServer(NamedTuple):
@@ -52,9 +53,11 @@ class MountingServer(NamedTuple):
     cluster: Cluster
     contexts: Contexts
     lifecycle: Lifecycle
+    budgets: Budgets
     limits: Limits
     notifier: Notifier
     profile: Profile
+    paced: Paced
     has_search: Callable[[], bool]
     inner_of: Callable[[Any], Inner]
     gateways: Callable[[], Iterable["Mounts"]]
@@ -83,7 +86,15 @@ class Mounts(Service):
         )
         self._gateway = gateway
         self._around = Outer(server.notifier, server.has_search, server.inherited, self._audience)
-        self.workers = Workers(cluster, server.contexts, server.limits, self._remote_source, server.lifecycle.has_calls)
+        self.workers = Workers(
+            cluster,
+            server.contexts,
+            server.limits,
+            server.budgets,
+            server.paced,
+            self._remote_source,
+            server.lifecycle.has_calls,
+        )
         self.skills = RelayedSkills(gateway, server.limited, server.own_skills)
         self.bridge = Bridge(gateway, profile)
         self.page_calls = PageCalls(catalog, lambda: gateway.mounts)

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import msgspec
 from cachetools import LRUCache
 
-from ....concurrency import settle, spawn
+from ....concurrency import current_user, settle, spawn
 from ....functions import to_json
 from ...protocol import messages, types
 from ...protocol.errors import INTERNAL_ERROR, RpcError, ToolError
@@ -22,6 +22,7 @@ from ...protocol.reasons import CallError, Reason, reason_of
 from ..calls.forwarding import ForwardedChannel, pack, unpack
 from ..catalog.entry import NotStarted, OnUpdate
 from ..context import Contexts
+from ..core.budgets import Budgets
 from ..core.exchange import CallState, Exchange
 from ..core.lifecycle import Service
 from ..core.session import Emit, Session
@@ -35,6 +36,10 @@ FORMAT_VERSION = 1
 
 _MOST_OWNED = 100_000
 _RETRY = 0.1  # Seconds between two tries to reach a worker that holds a session, and is leaving or reconnecting.
+
+_Fetch = Callable[[Exchange], Awaitable[bytes]]
+Paced = Callable[[_Fetch], _Fetch]
+"""Wraps what fetches an upstream's answer, so that the answer arrives only while there is room for it."""
 
 
 class SessionHolder(Protocol):
@@ -140,11 +145,13 @@ class Workers(Service):
         cluster: Cluster,
         contexts: Contexts,
         limits: Limits,
+        budgets: Budgets,
+        paced: Paced,
         holder_of: Callable[[str], SessionHolder | None],
         has_own_calls: Callable[[], bool],
     ) -> None:
         self.cluster, self._contexts, self._holder_of = cluster, contexts, holder_of
-        self._limits = limits
+        self._limits, self._budgets, self._paced = limits, budgets, paced
         self._owned: LRUCache[tuple[str, str | None], tuple[int, float]] = LRUCache(_MOST_OWNED)
         self._tickets = itertools.count()
         self._calls: dict[int, Reporter] = {}  # Those of this worker that another is carrying out.
@@ -329,6 +336,7 @@ class Workers(Service):
             return "busy", "The workers do not have the same upstreams yet. Try again shortly."
         reporter = _ReporterElsewhere(self.cluster, payload[0], request.ticket, emit)
         data, exchange = _exchange_in(request, lambda message: reporter.report("message", message.decode()))
+        current_user.set(self._budgets.account(exchange.owner))
         holder.take_credentials(exchange, request.credentials)
         if request.action == "subscribe":
             return await _outcome_of(self._serve_subscription(holder, msgspec.json.decode(data), exchange, reporter))
@@ -341,7 +349,8 @@ class Workers(Service):
                     return None
             params: dict[str, Any] = messages.members(data)
             plain = {name: msgspec.json.decode(params[name]) for name in ("name", "uri", "_meta") if name in params}
-            return await _outcome_of(holder.send_here(params | plain, exchange, reporter.open, request.patience))
+            send = self._paced(lambda it: holder.send_here(params | plain, it, reporter.open, request.patience))
+            return await _outcome_of(send(exchange))
         finally:
             self._serving -= 1
 

@@ -10,7 +10,9 @@ from ..catalog.entry import Entry
 from ..catalog.health import Health
 from ..catalog.overrides import SourceRules
 from ..catalog.source import NO_GUARDS, Guards, Source
+from ..core.budgets import Budgets
 from ..core.exchange import Exchange
+from ..core.spool import Disk
 from ..limits import Limits
 from ..lock.file import Locked
 from ..lock.holding import HeldBack
@@ -36,7 +38,7 @@ class Api(Source):
 
     `left_out` has the reason for each operation that cannot be used, under a label such as "GET /pets". `is_hosted`
     tells whether an app is served behind this server's own ASGI app, whose host then runs its lifespan.
-    `health` is that of a source which outlasts this one.
+    `health` is that of a source which outlasts this one. `disk` bounds an app's answers that wait on disk.
 
     Raises:
         ValueError: If the document cannot be read, or an option does not fit it.
@@ -50,6 +52,7 @@ class Api(Source):
         limits: Limits,
         is_hosted: Callable[[Any], bool] = lambda app: False,
         health: Health | None = None,
+        disk: Disk | None = None,
     ) -> None:
         super().__init__()
         self.health = health or self.health
@@ -66,7 +69,9 @@ class Api(Source):
             from .in_process import InProcess
 
             own_host, managed = "base_url" in given, given.get("lifespan", True)
-            self._sender = InProcess(api, limits, lambda: not managed or is_hosted(api), own_host)
+            self._sender = InProcess(
+                api, limits, disk or Budgets(limits).disk, lambda: not managed or is_hosted(api), own_host
+            )
             given.setdefault("base_url", "http://localhost")
         else:
             from .remote import Remote

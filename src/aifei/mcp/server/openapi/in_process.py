@@ -12,7 +12,7 @@ from ....concurrency.room import wait_for_room
 from ...protocol.errors import ToolError
 from ..core.budgets import SMALL
 from ..core.identity import Request, merge_headers
-from ..core.spool import DROPPED, Spool, Spooled, SpoolFull
+from ..core.spool import DROPPED, Disk, Spool, Spooled, SpoolFull
 from ..limits import Limits
 from ..state.lifespan import Lifespan
 from .answers import ApiAnswer
@@ -61,16 +61,19 @@ class InProcess:
     Args:
         app: The FastAPI app.
         limits: They bound an answer, and the wait for background tasks at the end.
+        disk: It bounds the answers that wait on disk.
         runs_elsewhere: Tells whether an ASGI server, or the user, runs the app's lifespan. If not, the first call does.
         own_host: The `Host` is that of the request's URL, and not the caller's.
     """
 
-    def __init__(self, app: Any, limits: Limits, runs_elsewhere: Callable[[], bool], own_host: bool) -> None:
+    def __init__(
+        self, app: Any, limits: Limits, disk: Disk, runs_elsewhere: Callable[[], bool], own_host: bool
+    ) -> None:
         self._app, self._limits, self._runs_elsewhere, self._own_host = app, limits, runs_elsewhere, own_host
         self._lifespan = Lifespan(lambda: _lifespan_of(app), limits)
         self._routes = _routes_of(app)
         self._running: set[asyncio.Task[None]] = set()
-        self._arrivals = _Arrivals(limits)
+        self._arrivals = _Arrivals(limits, disk)
 
     def reaches(self, method: str, template: str, path: str) -> bool:
         """Tell whether the app would give this path to the route that has this template."""
@@ -152,8 +155,8 @@ class InProcess:
 class _Arrivals:
     """The whole answers that their calls have not taken yet. An app can finish any number in one turn of the loop."""
 
-    def __init__(self, limits: Limits) -> None:
-        self._free, self._spool = limits.max_unread // 4, Spool(limits.max_spooled)
+    def __init__(self, limits: Limits, disk: Disk) -> None:
+        self._free, self._spool = limits.max_unread // 4, Spool(disk)
         self._sizes: dict[_Call, int] = {}
         self.spooled: dict[_Call, Spooled] = {}
 

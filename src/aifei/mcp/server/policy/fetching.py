@@ -1,7 +1,8 @@
 """The policy that bounds the bytes of answers that are arriving from APIs and upstreams."""
 
 import asyncio
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
@@ -9,9 +10,11 @@ from ....concurrency import Account, Shares, settle
 from ....concurrency.room import room
 from ..catalog.entry import Entry
 from ..core.budgets import Budgets
-from ..core.exchange import Exchange, Result
+from ..core.exchange import Exchange
 from ..core.methods import Handler
 from ..limits import Limits
+
+T = TypeVar("T")
 
 _RECHECK = 0.1  # Nobody tells us when a client has read its replies.
 
@@ -32,10 +35,12 @@ class Fetching:
 
     def __call__(self, entry: Entry, rest: Handler) -> Handler:
         """Wrap the run of an entry that another server or an API answers."""
-        if entry.source is Entry.source:  # It is the server's own.
-            return rest
+        return rest if entry.source is Entry.source else self.paced(rest)  # The first is the server's own.
 
-        async def run(exchange: Exchange) -> Result:
+    def paced(self, rest: Callable[[Exchange], Awaitable[T]]) -> Callable[[Exchange], Awaitable[T]]:
+        """Wrap what fetches an answer for a request."""
+
+        async def run(exchange: Exchange) -> T:
             token = room.set((answer := _Answer(self, exchange, asyncio.current_task(exchange.loop))).hold)
             try:
                 return await rest(exchange)

@@ -52,6 +52,9 @@ class Backend(Protocol):
     async def publish(self, channel: str, data: bytes) -> int:
         """Send a message, and return the number of subscribers."""
 
+    async def hand_over(self, worker: str, data: bytes) -> None:
+        """Send a large message to one worker, and return when it has left the store."""
+
     async def subscribe(
         self, channels: Sequence[str], ready: Callable[[], None], hear: Callable[[bytes], None]
     ) -> None:
@@ -146,6 +149,9 @@ class MemoryBackend:
     async def publish(self, channel: str, data: bytes) -> int:
         """Send a message, and return the number of subscribers."""
         return 0
+
+    async def hand_over(self, worker: str, data: bytes) -> None:
+        """Do nothing, since there is no other worker."""
 
     async def subscribe(
         self, channels: Sequence[str], ready: Callable[[], None], hear: Callable[[bytes], None]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 import itertools
 import logging
 import os
@@ -12,16 +13,19 @@ from typing import Any
 
 import msgspec
 
-from ....concurrency import backoff, call_on, settle, spawn
+from ....concurrency import backoff, call_on, current_user, settle, spawn
 from ...protocol.errors import INTERNAL_ERROR, RpcError
 from ..core.lifecycle import Service
 from ..core.session import Emit
+from ..core.spool import Disk, SpoolFull
 from ..limits import Limits, unavailable
 from .backend import Backend, MemoryBackend
+from .handover import Handover
 
 _log = logging.getLogger("aifei.mcp")
 _BEAT = 2.0  # Seconds between renewals of a worker's lease. One that misses three counts as dead.
 _LEASE = 3 * _BEAT
+_LARGE = 256 * 1024
 
 
 def token() -> str:
@@ -47,7 +51,7 @@ class Cluster(Service):
     worker hears the others now. A worker shows that it is alive by renewing its lease, which is a record that expires.
     """
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, disk: Disk) -> None:
         self.use(None, "")
         self.topics: dict[str, Callable[[Any, Emit], Awaitable[Any]]] = {}
         self.on_lost: list[Callable[[], None]] = []  # Called when messages may have been missed.
@@ -57,7 +61,7 @@ class Cluster(Service):
         self.term = 0  # Counts the leases. It rises whenever the others may have counted this worker as dead.
         self._lease_ends = 0.0
         self._joined_at = 0.0
-        self._limits = limits
+        self._limits, self._handover = limits, Handover(disk)
         self._ids: dict[int, str] = {}
         self._member: asyncio.Task[None] | None = None
         self._attempt: asyncio.Future[RpcError | None] | None = None
@@ -261,8 +265,24 @@ class Cluster(Service):
         with _surviving():
             reply = await self.topics[topic](payload, lambda data: self._send_quietly(sender, "emit", ticket, data))
             outcome = "reply"
-        if ticket:
-            await self._send_quietly(sender, outcome, ticket, reply)
+        if not ticket:
+            return
+        data = msgspec.msgpack.encode((outcome, self.id, ticket, reply))
+        try:
+            if len(data) > _LARGE:
+                sent = self._handover.send(current_user.get(), data, functools.partial(self.backend.hand_over, sender))
+                del data, reply
+                await sent
+            else:
+                await self.backend.publish(sender, data)
+        except SpoolFull:
+            await self._send_quietly(sender, "lost", ticket, None)
+        except RpcError:
+            pass  # The other side finds out by its own poll.
+
+    def busy(self) -> bool:
+        """Tell whether a large reply has yet to reach the worker that asked for it."""
+        return bool(self._handover.unfinished)
 
     def leave(self, loop: asyncio.AbstractEventLoop) -> None:
         """Stop hearing the others on that loop. The next use joins them again."""

@@ -179,11 +179,22 @@ class RedisBackend:
     async def publish(self, channel: str, data: bytes) -> int:
         """Send a message, and return the number of subscribers."""
         with self._reachable():
-            if len(data) > _LARGE:
-                name = _STORED + os.urandom(16).hex().encode()
-                await self._redis.set(self._prefix + name.decode(), data, ex=int(3 * _TIMEOUT))
-                data = name
-            return int(await self._redis.publish(self._channels + channel, data))
+            message = await self._store(data) if len(data) > _LARGE else data
+            return int(await self._redis.publish(self._channels + channel, message))
+
+    async def hand_over(self, worker: str, data: bytes) -> None:
+        """Send a large message to one worker, and return when it has left Redis."""
+        with self._reachable():
+            key = self._prefix + (name := await self._store(data)).decode()
+            if not await self._redis.publish(self._channels + worker, name):
+                await self._redis.delete(key)
+            while await self._redis.exists(key):  # Its reader deletes it, or else it expires.
+                await asyncio.sleep(0.005)
+
+    async def _store(self, data: bytes) -> bytes:
+        name = _STORED + os.urandom(16).hex().encode()
+        await self._redis.set(self._prefix + name.decode(), data, ex=int(3 * _TIMEOUT))
+        return name
 
     async def subscribe(
         self, channels: Sequence[str], ready: Callable[[], None], hear: Callable[[bytes], None]

@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 
 from .... import wire
 from ....concurrency import spawn
@@ -13,6 +14,7 @@ from ...protocol.framing import Oversized, OversizedEnd
 from ..core.budgets import SMALL
 from ..core.dispatcher import Dispatcher
 from ..core.identity import Request, User
+from ..core.rights import Rights
 from ..core.session import Emit, Session
 from ..limits import Limits
 from ..state.cluster import Cluster
@@ -37,6 +39,7 @@ class Connection:
         notifier: Notifier,
         listener: Listener,
         limits: Limits,
+        rights: Rights,
         send: Emit,
         peer: str | None,
     ) -> None:
@@ -45,7 +48,7 @@ class Connection:
         self.open = True
         self._session, self._dispatcher, self._notifier = listener.session, dispatcher, notifier
         self._listener, self._limits, self._budgets = listener, limits, dispatcher.budgets
-        self._send, self._peer = send, peer
+        self._rights, self._send, self._peer = rights, send, peer
         self._loop = asyncio.get_running_loop()
         self._unanswered: set[asyncio.Task[None]] = set()
         self._sending = 0  # How many replies are waiting for the client to read.
@@ -107,9 +110,7 @@ class Connection:
                 self._sending += 1
                 try:
                     if len(reply) > SMALL or self._sending > _FEW:
-                        if len(reply) > SMALL and (
-                            later := self._budgets.spooled(self._session.owner, _id_of(message), reply)
-                        ):
+                        if len(reply) > SMALL and (later := self._spooled(_id_of(message), reply, request, user)):
                             del reply
                             reply = await later
                         await self._emit_counted(reply)
@@ -121,6 +122,12 @@ class Connection:
             if claim:
                 claim.release()
             self._unanswered.discard(task)
+
+    def _spooled(
+        self, id: messages.RequestId | None, reply: bytes, request: Request | None, user: User | None
+    ) -> Awaitable[bytes] | None:
+        confirm = functools.partial(self._rights.confirm_reply, user, request)
+        return self._budgets.spooled(self._session.owner, id, reply, confirm)
 
     async def _emit_counted(self, reply: bytes) -> None:
         with self._budgets.replies.claim(self._session.owner) as unread:
@@ -169,7 +176,10 @@ def _id_of(message: object) -> messages.RequestId | None:
 class Connector:
     """Makes the connections of one server. A transport with a two-way stream needs nothing else."""
 
-    def __init__(self, dispatcher: Dispatcher, notifier: Notifier, cluster: Cluster, limits: Limits) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, notifier: Notifier, cluster: Cluster, limits: Limits, rights: Rights
+    ) -> None:
+        self._rights = rights
         self._dispatcher, self._notifier, self._cluster, self._limits = dispatcher, notifier, cluster, limits
 
     def connect(
@@ -186,4 +196,4 @@ class Connector:
         session.owner, session.source = user.id if user else None, source
         listener = self._notifier.for_session(session, user, request)
         listener.lasting = True
-        return Connection(self._dispatcher, self._notifier, listener, self._limits, send, peer)
+        return Connection(self._dispatcher, self._notifier, listener, self._limits, self._rights, send, peer)

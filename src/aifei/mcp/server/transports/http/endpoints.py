@@ -1,5 +1,6 @@
 """The endpoint of streamable HTTP, for both eras."""
 
+import functools
 from codecs import BOM_UTF8
 from collections.abc import Awaitable
 
@@ -20,7 +21,7 @@ from ...core.dispatcher import Dispatcher
 from ...core.errors import MissingScopes, Refusal
 from ...core.exchange import CallState
 from ...core.identity import Request
-from ...core.rights import Rights, Withdrawn
+from ...core.rights import Rights
 from ...core.session import Session
 from ...limits import unavailable
 from ...state.sessions import Sessions
@@ -105,15 +106,8 @@ class Endpoints:
             await reply.finish(200, data)
 
     def _spooled(self, call: CallState, data: bytes) -> Awaitable[bytes] | None:
-        """Let a large reply wait for room if it must. It is not sent if its user's token is revoked meanwhile."""
-
-        async def confirm() -> None:
-            try:
-                await self._rights.user_now(call.user, call.request)
-            except RpcError as error:
-                if isinstance(error, Withdrawn) and not error.expired:
-                    raise
-
+        """Let a large reply wait for room if it must. It is not sent if its user's right ends meanwhile."""
+        confirm = functools.partial(self._rights.confirm_reply, call.user, call.request)
         return self._dispatcher.budgets.spooled(call.owner, call.id, data, confirm)
 
     def _session_at_hand(self, request: Request) -> Session | None:
