@@ -1,6 +1,7 @@
 """Running coroutines on another thread's event loop, and the background loop that blocking calls use."""
 
 import asyncio
+import atexit
 import contextlib
 import contextvars
 import os
@@ -42,19 +43,29 @@ class _Background:
     def reset(self) -> None:
         self.lock = threading.Lock()
         self.loop: Loop | None = None
+        self._thread: threading.Thread | None = None
 
     def start(self) -> Loop:
         with self.lock:
             if self.loop is None:
                 loop, running = new_loop(), threading.Event()
                 loop.call_soon(running.set)
-                threading.Thread(target=self._run, args=[loop], name="aifei-loop", daemon=True).start()
+                self._thread = threading.Thread(target=self._run, args=[loop], name="aifei-loop", daemon=True)
+                self._thread.start()
                 running.wait()
                 self.loop = loop
             return self.loop
 
+    def stop(self) -> None:
+        """End the thread at the program's exit. A uvloop that wakes after the interpreter has gone would crash it."""
+        with self.lock:
+            loop, thread, self.loop, self._thread = self.loop, self._thread, None, None
+        if loop and thread:
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join(1)
+
     def _run(self, loop: Loop) -> None:
-        while True:
+        while self._thread is threading.current_thread():
             with contextlib.suppress(SystemExit, KeyboardInterrupt):  # One callback's exit must not hang all clients.
                 loop.run_forever()
 
@@ -180,5 +191,6 @@ async def as_caller(work: Awaitable[T]) -> T:
 
 
 _background = _Background()
+atexit.register(_background.stop)  # It runs after the handlers of the modules that import this one.
 if hasattr(os, "register_at_fork"):  # Threads do not survive a fork.
     os.register_at_fork(after_in_child=_background.reset)
