@@ -71,7 +71,7 @@ async def test_a_url_is_bridged_to_stdio():
         serving("peer.py", "--path", "/tools") as (_, url),
         Client.stdio(*AIFEI, "serve", url, "-H", "X-Key: 7") as client,
     ):
-        assert (await client.call_tool("who")).structured["key"] == "7"
+        assert (await client.call_tool("who")).structured["key"] == "[hidden]"  # It has arrived, and is a credential.
     assert url.endswith("/tools")
 
 

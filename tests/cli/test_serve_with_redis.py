@@ -81,7 +81,7 @@ async def test_two_workers_follow_each_kind_of_change(redis, monkeypatch):
 
         assert [await key_of(ada), await key_of(bob)] == ["A", "B"]
         (stale, stale_child), (ended, child) = await waiting(ada), await waiting(bob)
-        await reload(users(ada="A"), key="scops", said="unknown key")
+        await reload(users(ada="A", bob="B"), key="scops", said="unknown key")
         assert await key_of(bob) == "B"
         await reload(users(ada="A2"))
         with pytest.raises(McpError):

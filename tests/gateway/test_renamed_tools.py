@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 
 import pytest
 from aiohttp import web
@@ -196,3 +197,12 @@ async def test_closed_upstreams_open_when_one_lists_the_tool():
         upstream.tool(lambda: "ran", name="drop")
         await until(lambda: changed)
         assert sorted(await names(bob)) == ["drop_table", "web_look"]
+
+
+async def test_an_upstream_that_is_down_closes_no_other():
+    gateway = Server("gateway", overrides={"drop": GUARDS[0]})
+    add_upstream(gateway, "client", "web", "look")
+    gateway.mount(Client.stdio(sys.executable, "-c", "pass"), prefix="db")
+    async with gateway, Client.local(gateway, user="bob") as bob:
+        await gateway.wait_for_upstreams()
+        assert await names(bob) == ["web_look"]

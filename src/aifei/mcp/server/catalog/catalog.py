@@ -313,6 +313,8 @@ class Catalog(Service):
                 left = self._woken.get(source, 0) + self._limits.mount_wait - time.monotonic()
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(source.wait("tools", None), max(left, 0))
+        if self._guarding.is_outdated(self.all_sources):
+            self._changed(None, "tools")
 
     def upstream_hints(self, listing: Listing, user: User | None) -> dict[str, Any] | None:
         """Return the cache hints of a listing that comes wholly from upstreams which let it be kept."""
