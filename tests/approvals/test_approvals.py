@@ -345,3 +345,16 @@ async def test_a_script_needs_no_approval_but_each_call_in_it_does(team, era):
     async with team.client("bob", "accept", protocol=era) as client:
         await client.call_tool("run_code", {"code": "for name in 'ab':\n    await drop(table=name)"})
     assert team.asked == [f'Allow this call of drop?\ntable: "{name}"' for name in "ab"] and team.ran == ["a", "b"]
+
+
+async def test_an_authorize_that_is_false_as_a_value_still_has_pages_for_approvals():
+    class Anyone(dict):
+        def __call__(self, request):
+            return User("ada")
+
+    server = Server(authorize=Anyone(), approve=True)
+    server.tool(lambda: "ran", name="drop")
+    async with serving(server.asgi()) as url, Client.http(f"{url}/mcp") as ada:
+        assert f"{url}/account" in (first := (await ada.call_tool("drop")).text)
+        await server.disconnect_user("ada")
+        assert id_in((await ada.call_tool("drop")).text) != id_in(first)

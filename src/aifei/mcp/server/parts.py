@@ -442,7 +442,7 @@ class Parts:
             service.disconnect(id)
         await self.http.disconnect_user(id)
         await self.end_upstream_sessions(id)
-        if self.access.authorize:
+        if self.access.authorize is not None:
             await self.for_people.approvals.end_requests_of(id)
 
     async def wait_for_calls(self) -> None:

@@ -181,13 +181,14 @@ class PeopleParts(Service):
         from .approvals.store import ApprovalStore
         from .approvals.waiting import Approvals, ApprovingServer
 
+        access = self._server.access
         server = ApprovingServer(
             self._server.name,
             self._server.contexts,
             self._server.observer,
             self._server.rights,
             self._server.catalog,
-            account_url=lambda *asked: account_url(self.people, *asked) if self._server.access.authorize else None,
+            account_url=lambda *asked: None if access.authorize is None else account_url(self.people, *asked),
             on_approval=lambda: self._server.options.get("on_approval"),
         )
         approvals = Approvals(server, ApprovalStore(self._server.cluster, self._server.limits))
