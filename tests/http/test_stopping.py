@@ -152,48 +152,37 @@ async def test_after_sigterm_no_connection_is_taken_and_then_reset():
         assert ends.keys() <= {200, 503, "refused"} and process.returncode == 0
 
 
-async def test_results_that_pile_up_wait_on_disk_and_past_that_become_errors():
-    async def outcome(peer):
-        return (await peer.answer()).json.get("error", {}).get("message", "whole")
+async def outcomes_of_exports(server, count, go, **options):
+    """Have so many large results finish at once, when `go` is set. Return "whole" or the error for each."""
+    started = []
 
-    server, started, go = Server(limits=Limits(max_unread=SIZE, max_spooled=4 * SIZE)), [], asyncio.Event()
-
-    @server.tool
+    @server.tool(**options)
     async def export() -> str:
         started.append(True)
         await go.wait()
         return "x" * SIZE
 
+    async def outcome(peer):
+        return (await peer.answer()).json.get("error", {}).get("message", "whole")
+
     async with on_own_socket(server.asgi()) as url, contextlib.AsyncExitStack() as stack:
-        peers = [await stack.enter_async_context(connected(url)) for _ in range(6)]
+        peers = [await stack.enter_async_context(connected(url)) for _ in range(count)]
         for peer in peers:
             peer.send(call("export"))
-        await until(lambda: len(started) == 6)
+        await until(lambda: len(started) == count)
         go.set()
-        outcomes = await asyncio.gather(*map(outcome, peers))
+        return await asyncio.gather(*map(outcome, peers))
+
+
+async def test_results_that_pile_up_wait_on_disk_and_past_that_become_errors():
+    server = Server(limits=Limits(max_unread=SIZE, max_spooled=4 * SIZE))
+    outcomes = await outcomes_of_exports(server, 6, asyncio.Event())
     assert outcomes.count("whole") == 4 and sum("ran, but its result was dropped" in it for it in outcomes) == 2
 
 
 @pytest.mark.parametrize("afterwards", [False, User("ada")], ids=["token", "scope"])
 async def test_a_result_that_waits_on_disk_is_not_sent_after_its_users_right_has_ended(afterwards):
-    async def outcome(peer):
-        return (await peer.answer()).json.get("error", {}).get("message", "whole")
-
-    started, go = [], asyncio.Event()
-    ada = User("ada", ["ops"])
+    ada, go = User("ada", ["ops"]), asyncio.Event()
     server = Server(authorize=lambda request: afterwards if go.is_set() else ada, limits=Limits(max_unread=SIZE))
-
-    @server.tool(scopes=["ops"])
-    async def export() -> str:
-        started.append(True)
-        await go.wait()
-        return "x" * SIZE
-
-    async with on_own_socket(server.asgi()) as url, contextlib.AsyncExitStack() as stack:
-        peers = [await stack.enter_async_context(connected(url)) for _ in range(4)]
-        for peer in peers:
-            peer.send(call("export"))
-        await until(lambda: len(started) == 4)
-        go.set()
-        outcomes = await asyncio.gather(*map(outcome, peers))
+    outcomes = await outcomes_of_exports(server, 4, go, scopes=["ops"])
     assert outcomes.count("whole") == 1 and sum("withdrawn" in it for it in outcomes) == 3

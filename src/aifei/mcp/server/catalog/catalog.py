@@ -299,10 +299,13 @@ class Catalog(Service):
         self.wake()
         for source in self.sources:
             if source.pending(kind, None) and not self._closed:
-                alone = self.is_alone(source, [kind])
-                left = self._woken.get(source, 0) + self._limits.mount_wait - time.monotonic()
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(source.wait(kind, None), None if alone and not bounded else max(left, 0))
+                await self._wait_for_first_fetch(source, kind, in_full=not bounded and self.is_alone(source, [kind]))
+
+    async def _wait_for_first_fetch(self, source: Source, kind: str, *, in_full: bool = False) -> None:
+        """Wait until `mount_wait` after the source was woken, or with `in_full` for as long as it takes."""
+        left = self._woken.get(source, 0) + self._limits.mount_wait - time.monotonic()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(source.wait(kind, None), None if in_full else max(left, 0))
 
     async def _place_guards(self) -> None:
         """Wait briefly for every source's first fetch, which may show whose tool a guarding override is for."""
@@ -310,9 +313,7 @@ class Catalog(Service):
             self._wake(source)
         for source in self.all_sources:
             if self._guarding.unplaced and source.pending("tools", None) and not self._closed:
-                left = self._woken.get(source, 0) + self._limits.mount_wait - time.monotonic()
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(source.wait("tools", None), max(left, 0))
+                await self._wait_for_first_fetch(source, "tools")
         if self._guarding.is_outdated(self.all_sources):
             self._changed(None, "tools")
 

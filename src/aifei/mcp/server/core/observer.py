@@ -20,7 +20,7 @@ _NAME_CLAIMS = ("name", "preferred_username", "login", "email")
 
 def display_name(user: User) -> str | None:
     """Return what people know a user by, if their claims say. It is only for showing: nobody may have verified it."""
-    for claim in _NAME_CLAIMS if user.claims else ():
+    for claim in _NAME_CLAIMS:
         if (name := user.claims.get(claim)) and isinstance(name, str):
             return name[:200]
     return None

@@ -16,6 +16,10 @@ class UpstreamFailure(CallError):
     """The upstream could not be asked, for a reason that is not the caller's."""
 
 
+def _outcome(may_have_run: bool) -> str:
+    return "The call may have run." if may_have_run else "The call did not run."
+
+
 class Failures:
     """Keeps one upstream's `health`. With `is_per_user`, each user has a credential of their own there."""
 
@@ -46,11 +50,16 @@ class Failures:
         """Tell whether the upstream has refused a credential that is one user's own."""
         return self._is_per_user and isinstance(error, TransportError) and error.status in (401, 403)
 
+    def explain_disconnection(self, *, may_have_run: bool) -> ToolError:
+        """Return the error of a call whose user's own connection was closed under it."""
+        text = f"{self._label()} was disconnected, because your credential, your access or your session has ended."
+        return CallError(f"{text} {_outcome(may_have_run)}", Reason.FORBIDDEN)
+
     def explain(self, error: Exception, *, may_have_run: bool) -> ToolError:
         """Return what a caller may know of a failure. Its own text can hold a command line or a child's stderr."""
-        ran = "may have run" if may_have_run else "did not run"
+        outcome = _outcome(may_have_run)
         if self._refuses_user(error):
-            return CallError(f"{self._label()} refused your credential. The call {ran}.", Reason.CREDENTIAL_NEEDED)
+            return CallError(f"{self._label()} refused your credential. {outcome}", Reason.CREDENTIAL_NEEDED)
         what, reason = "is unavailable", Reason.UPSTREAM_DOWN
         if isinstance(error, errors.RequestTimeout):
             what, reason = "timed out", Reason.UPSTREAM_TIMEOUT
@@ -58,4 +67,4 @@ class Failures:
             what, reason = "sent a reply that is too large (max_message)", Reason.UPSTREAM_ERROR
         elif isinstance(error, TransportError) and error.status in (401, 403):
             what, reason = "refused the credential of the gateway", Reason.UPSTREAM_REFUSED
-        return UpstreamFailure(f"{self._label()} {what}. The call {ran}.", reason)
+        return UpstreamFailure(f"{self._label()} {what}. {outcome}", reason)

@@ -14,7 +14,6 @@ from ...protocol import errors, types
 from ...protocol.errors import McpError, RpcError, ToolError, TransportError, resource_not_found
 from ...protocol.exchange import Upstream
 from ...protocol.framing import on_one_line
-from ...protocol.reasons import CallError, Reason
 from ..catalog.entry import Entry, NotStarted, OnUpdate
 from ..catalog.table import Table
 from ..core.exchange import Exchange, Result
@@ -303,9 +302,7 @@ class RemoteSource(MountedSource):
                 # Now the caller gets their own session.
                 return await self.send_here(params, exchange, open_reporter, patience)
             if connection.is_closed and connection is not self._isolation.common:  # That is no fault of the upstream.
-                text = f"{self.label} was disconnected, because your credential, your access or your session has ended."
-                ran = "may have run" if may_have_run else "did not run"
-                raise CallError(f"{text} The call {ran}.", Reason.FORBIDDEN) from None
+                raise self._failures.explain_disconnection(may_have_run=may_have_run) from None
             self._failures.note_failed_call(error)
             raise self._failures.explain(error, may_have_run=may_have_run) from None
         finally:
